@@ -1,0 +1,15 @@
+# Generated code works only with the FlatBuffers version that made it, so it is never committed.
+flatc = find_program('flatc')
+schemas = []
+foreach name, flags : {'disk': [], 'wire': ['--gen-object-api']}
+  schemas += custom_target(
+    name + '_generated.h',
+    input: name + '.fbs',
+    output: name + '_generated.h',
+    command: [flatc, '--cpp', '--cpp-std', 'c++17', '--scoped-enums', flags, '-o', '@OUTDIR@', '@INPUT@'],
+  )
+endforeach
+schemas_dep = declare_dependency(
+  sources: schemas,
+  include_directories: include_directories('.', is_system: true),
+)

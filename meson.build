@@ -1,0 +1,27 @@
+project(
+  'ckpt',
+  'cpp',
+  'c',
+  version: '0.1.0',
+  meson_version: '>= 1.0.0',
+  default_options: ['cpp_std=c++20', 'c_std=c11', 'buildtype=release', 'warning_level=2', 'b_ndebug=if-release'],
+)
+
+cpp = meson.get_compiler('cpp')
+add_project_arguments(
+  '-DCKPT_VERSION="@0@"'.format(meson.project_version()),
+  '-Wshadow',
+  # Designated initialisers leave members at their defaults on purpose.
+  '-Wno-missing-field-initializers',
+  # g++ 12 reports these wrongly inside std::string, std::optional and std::variant.
+  cpp.get_supported_arguments('-Wno-maybe-uninitialized', '-Wno-restrict'),
+  language: 'cpp',
+)
+
+public_include = include_directories('include')
+subdir('formats')
+subdir('src')
+subdir('tools/cli')
+if get_option('tests')
+  subdir('tests')
+endif

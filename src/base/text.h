@@ -1,0 +1,25 @@
+// Turning things into text for messages and tables.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace ckpt {
+
+bool is_utf8(std::string_view text);
+// `text` with control characters and invalid UTF-8 written as \xNN, so that a name can neither
+// steer a terminal nor forge a line of a log.
+std::string printable(std::string_view text);
+std::string in_quotes(std::string_view name);
+
+std::string bytes_text(std::uint64_t bytes);                // "1.5 GiB"
+std::string dims_text(std::span<const std::int64_t> dims);  // "[8, 4]"
+std::string duration_text(std::chrono::milliseconds time);  // "2.5 s"
+std::string ranks_text(std::span<const int> ranks);         // "rank 2", "ranks 0, 1 and 9 more"
+// The lines, each on its own and indented, for the body of a message. A long list is cut.
+std::string list_text(std::span<const std::string> lines);
+
+}  // namespace ckpt

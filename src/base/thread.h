@@ -1,0 +1,54 @@
+// Background threads that cannot hang their owner.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <future>
+#include <memory>
+#include <string_view>
+#include <thread>
+
+#include "base/status.h"
+#include "base/text.h"
+
+namespace ckpt {
+
+using Clock = std::chrono::steady_clock;
+using Time = Clock::time_point;
+using Millis = std::chrono::milliseconds;
+
+// Takes no signals, and never preempts the trainer's thread on waking. A thread that is stuck in
+// the kernel or a driver is left behind, so its body must own all that it touches.
+class Thread {
+ public:
+  Thread() = default;
+  Thread(const char* name, std::function<void()> body);
+  Thread(Thread&&) = default;
+  Thread& operator=(Thread&& other) noexcept;
+  ~Thread();  // leaves the thread behind unless it has finished
+
+  // Whether it finished by the deadline.
+  bool join_until(Time deadline);
+
+ private:
+  void let_go();
+  std::thread thread_;
+  std::future<void> finished_;
+};
+
+// `requested`, or for 0 the cores that this process may use, at most 8.
+int thread_count(int requested);
+
+// Runs work that may hang, such as a call to a network file system. `work` must own its captures.
+template <typename Work>
+auto with_deadline(Millis timeout, std::string_view doing, Work work) -> decltype(work()) {
+  auto task = std::make_shared<std::packaged_task<decltype(work())()>>(std::move(work));
+  auto result = task->get_future();
+  Thread thread("ckpt-call", [task] { (*task)(); });
+  if (!thread.join_until(Clock::now() + timeout)) {
+    return fail(Code::kTimeout, "{} did not finish within {}", doing, duration_text(timeout));
+  }
+  return result.get();
+}
+
+}  // namespace ckpt

@@ -1,0 +1,123 @@
+#include "ckpt/checkpointer.h"
+
+#include "base/log.h"
+#include "client/sigterm.h"
+#include "engine/session.h"
+
+namespace ckpt {
+namespace {
+
+Time deadline_after(std::optional<Millis> timeout) {
+  constexpr Millis kCentury = std::chrono::hours(24 * 36500);
+  return timeout && *timeout < kCentury ? Clock::now() + *timeout : Time::max();
+}
+
+}  // namespace
+
+const char* version() { return CKPT_VERSION; }
+
+Ticket::Ticket(std::shared_ptr<engine::Receipt> receipt) : receipt_(std::move(receipt)) {}
+
+Step Ticket::step() const { return receipt_->fate->step; }
+
+bool Ticket::skipped() const {
+  return receipt_->keeper->with_ledger(
+      [&](engine::Ledger& /*ledger*/) { return receipt_->fate->skipped; });
+}
+
+Result<std::optional<Step>> Ticket::poll(Level level, Millis timeout) const {
+  return receipt_->wait(level, deadline_after(timeout));
+}
+
+Result<Step> Ticket::wait(Level level, std::optional<Millis> timeout) const {
+  CKPT_LET(const std::optional<Step> committed, receipt_->wait(level, deadline_after(timeout)));
+  if (committed) return *committed;
+  return fail(Code::kTimeout, "step {} was not committed within {}; it may yet be", step(),
+              duration_text(timeout.value_or(Millis(0))));
+}
+
+Result<Checkpointer> Checkpointer::open(const std::string& root, const Options& options) {
+  CKPT_LET(std::shared_ptr<engine::Session> session, engine::Session::open(root, options));
+  if (options.drain_timeout > Millis(0)) client::watch_sigterm(session);
+  return Checkpointer(std::move(session));
+}
+
+Checkpointer::Checkpointer(std::shared_ptr<engine::Session> session)
+    : session_(std::move(session)) {}
+
+Checkpointer::Checkpointer(Checkpointer&&) noexcept = default;
+
+Checkpointer& Checkpointer::operator=(Checkpointer&& other) noexcept {
+  const Checkpointer before(std::exchange(session_, std::move(other.session_)));
+  return *this;
+}
+
+Checkpointer::~Checkpointer() {
+  if (!session_) return;
+  if (!session_->is_ours()) {
+    // Its threads are the parent's, so tearing it down here would wait for them.
+    std::ignore = std::make_unique<std::shared_ptr<engine::Session>>(std::move(session_)).release();
+  } else if (const Status status = close(); !status) {
+    log_warning(status.error().message);
+  }
+}
+
+Result<Ticket> Checkpointer::save(Step step, const State& state, const SaveOptions& options) {
+  Result<std::shared_ptr<engine::Receipt>> receipt = session_->save(step, state, options);
+  if (receipt) return Ticket(*std::move(receipt));
+  client::stay_if_ending();
+  return receipt.error();
+}
+
+void Checkpointer::abandon(Step step, const std::string& reason) {
+  session_->abandon(step, reason);
+}
+
+Status Checkpointer::fence(std::span<const Stream> streams) { return session_->fence(streams); }
+
+Result<std::optional<Restored>> Checkpointer::restore(const Binder& binder,
+                                                      const RestoreOptions& options) {
+  return session_->restore(binder, options);
+}
+
+Result<std::optional<Restored>> Checkpointer::restore(State& state, const RestoreOptions& options) {
+  std::vector<std::pair<NamedValue*, Value>> values;
+  const auto bind = [&](const Source& source) -> Result<Binding> {
+    Binding binding{.tensors = state.tensors};
+    values.clear();
+    for (NamedValue& value : state.values) {
+      const std::optional<std::size_t> index = source.find(value.name);
+      if (!index) {
+        binding.missing.push_back(value.name);
+        continue;
+      }
+      binding.values.push_back(*index);
+      const EntryInfo& entry = source.entry(*index);
+      if (entry.is_tensor) {
+        binding.problems.push_back(
+            in_quotes(value.name) +
+            " is a plain value in the state, but a tensor in the checkpoint");
+      } else if (entry.placement != Placement::kPerRank ||
+                 source.world_size() == session_->world_size()) {
+        CKPT_LET(Value saved, source.value(*index));
+        values.emplace_back(&value, std::move(saved));
+      }
+    }
+    return binding;
+  };
+  CKPT_LET(std::optional<Restored> restored, restore(bind, options));
+  if (!restored) return restored;
+  for (auto& [live, saved] : values) live->value = std::move(saved);
+  for (const std::string& warning : restored->warnings) log_warning(warning);
+  return restored;
+}
+
+std::optional<Step> Checkpointer::committed() const { return session_->committed(); }
+
+Status Checkpointer::close(std::optional<Millis> timeout) {
+  Status status = session_->close(deadline_after(timeout));
+  client::unwatch_sigterm(*session_);
+  return status;
+}
+
+}  // namespace ckpt

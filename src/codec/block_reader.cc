@@ -1,0 +1,184 @@
+#include "codec/block_reader.h"
+
+#include <algorithm>
+#include <atomic>
+#include <shared_mutex>
+
+#include "base/pages.h"
+#include "base/status.h"
+#include "base/text.h"
+
+namespace ckpt::codec {
+namespace {
+
+using layout::Read;
+
+constexpr std::uint64_t kBufferBytes = layout::kReadBytes + 2 * kBlockBytes;
+// Over all threads: enough to keep a disk busy while some buffers are being consumed.
+constexpr std::size_t kBuffers = 12;
+
+// Shared with the threads, which may outlive the call if the disk hangs.
+struct Job {
+  std::shared_ptr<const SavedStep> step;
+  std::vector<Read> reads;
+  Consume consume;
+  std::atomic<std::size_t> next{0};
+  std::atomic<std::size_t> done{0};
+  std::atomic<bool> stopped{false};
+  std::shared_timed_mutex consuming;
+  std::mutex mutex;
+  Status status;
+
+  void stop(const Error& error) {
+    const std::lock_guard lock(mutex);
+    if (status) status = error;
+    stopped = true;
+  }
+};
+
+// One thread's share of a job.
+class Lane {
+ public:
+  Lane(Job& job, Pages pages, std::size_t depth)
+      : job_(job), pages_(std::move(pages)), slots_(depth), reader_(job.step->store().reader()) {}
+
+  void run() {
+    std::size_t busy = 0;
+    for (std::size_t slot = 0; slot < slots_.size(); ++slot) busy += refill(slot) ? 1 : 0;
+    while (busy > 0) {
+      store::Reader::Done done = reader_->wait();
+      Slot& slot = slots_[done.tag];
+      if (slot.status) slot.status = std::move(done.status);
+      if (--slot.waiting > 0) continue;
+      deliver(done.tag);
+      if (!refill(done.tag)) --busy;
+    }
+  }
+
+ private:
+  struct Slot {
+    const Read* read = nullptr;
+    const PartIndex* index = nullptr;
+    std::uint64_t end = 0;    // of the last block
+    std::size_t waiting = 0;  // one request for each extent
+    Status status;
+  };
+
+  [[nodiscard]] std::byte* buffer(std::size_t slot) const {
+    return pages_.data() + slot * kBufferBytes;
+  }
+
+  static auto extent_at(const PartIndex& index, std::uint64_t offset) {
+    return std::ranges::upper_bound(index.extents, offset, {}, &Extent::offset) - 1;
+  }
+
+  // False when no read is left.
+  bool refill(std::size_t tag) {
+    for (std::size_t next = 0; !job_.stopped && (next = job_.next++) < job_.reads.size();) {
+      const Read& read = job_.reads[next];
+      Slot& slot = slots_[tag] = {.read = &read, .end = read.end};
+      const Result<const PartIndex*> index = job_.step->index(read.part);
+      if (!index) {
+        slot.status = index.error();
+        deliver(tag);
+        continue;
+      }
+      slot.index = *index;
+      slot.end = std::min(round_up(read.end, kBlockBytes), slot.index->bytes);
+      for (std::uint64_t at = read.begin; at < slot.end; ++slot.waiting) {
+        const Extent& extent = *extent_at(*slot.index, at);
+        const std::uint64_t bytes = std::min(slot.end, extent.offset + extent.bytes) - at;
+        reader_->start(in_folder(kObjects, extent.object),
+                       extent.object_offset + (at - extent.offset),
+                       {buffer(tag) + (at - read.begin), bytes}, tag);
+        at += bytes;
+      }
+      return true;
+    }
+    return false;
+  }
+
+  [[nodiscard]] Result<const std::byte*> checked(std::size_t tag) const {
+    const Slot& slot = slots_[tag];
+    const Read& read = *slot.read;
+    if (!slot.status) {
+      return job_.step->naming_tensors(read.part, read.begin, read.end, slot.status.error());
+    }
+    for (std::uint64_t at = read.begin; at < slot.end; at += kBlockBytes) {
+      const std::uint64_t bytes = std::min(kBlockBytes, slot.end - at);
+      if (crc32c(buffer(tag) + (at - read.begin), bytes) ==
+          slot.index->checksums[at / kBlockBytes]) {
+        continue;
+      }
+      const Extent& extent = *extent_at(*slot.index, at);
+      return job_.step->naming_tensors(
+          read.part, at, at + bytes,
+          fail(Code::kDamaged, "{}: the block at offset {} fails its checksum",
+               printable(job_.step->store().path(in_folder(kObjects, extent.object))),
+               extent.object_offset + (at - extent.offset)));
+    }
+    return static_cast<const std::byte*>(buffer(tag));
+  }
+
+  void deliver(std::size_t tag) {
+    const Result<const std::byte*> bytes = checked(tag);
+    const std::shared_lock lock(job_.consuming);
+    if (job_.stopped) return;
+    if (const Status status = job_.consume(*slots_[tag].read, bytes); !status) {
+      job_.stop(status.error());
+    }
+    ++job_.done;
+  }
+
+  Job& job_;
+  Pages pages_;
+  std::vector<Slot> slots_;
+  std::unique_ptr<store::Reader> reader_;  // last, so that it drains before the pages go
+};
+
+void run_lane(Job& job, std::size_t depth) {
+  Result<Pages> pages = Pages::map(depth * kBufferBytes);
+  if (!pages) return job.stop(pages.error());
+  Lane(job, *std::move(pages), depth).run();
+}
+
+}  // namespace
+
+Status read_blocks(std::shared_ptr<const SavedStep> step, std::vector<Read> reads,
+                   const ReadLimits& limits, Consume consume) {
+  const auto job = std::make_shared<Job>();
+  job->step = std::move(step);
+  job->reads = std::move(reads);
+  job->consume = std::move(consume);
+  const std::size_t count = std::min<std::size_t>(limits.threads, job->reads.size());
+  std::vector<Thread> threads;
+  for (std::size_t i = 0; i < count; ++i) {
+    const std::size_t depth =
+        std::min(std::max<std::size_t>(kBuffers / count, 2), divide_up(job->reads.size(), count));
+    threads.emplace_back("ckpt-read", [job, depth] { run_lane(*job, depth); });
+  }
+
+  std::size_t seen = 0;
+  Time deadline = Clock::now() + limits.timeout;
+  for (Thread& thread : threads) {
+    while (!thread.join_until(std::min(deadline, Clock::now() + Millis(250)))) {
+      if (const std::size_t done = job->done; done != seen) {
+        seen = done;
+        deadline = Clock::now() + limits.timeout;
+        if (limits.on_progress) limits.on_progress();
+      } else if (Clock::now() >= deadline) {
+        job->stop(fail(Code::kTimeout, "reading from {} made no progress for {}",
+                       printable(job->step->store().path(kObjects)),
+                       duration_text(limits.timeout)));
+        const std::unique_lock quiet(job->consuming,
+                                     std::chrono::system_clock::now() + limits.timeout);
+        break;
+      }
+    }
+    if (Clock::now() >= deadline && job->stopped) break;
+  }
+  const std::lock_guard lock(job->mutex);
+  return job->status;
+}
+
+}  // namespace ckpt::codec

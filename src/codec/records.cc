@@ -1,0 +1,169 @@
+#include "codec/records.h"
+
+#include <algorithm>
+
+#include "base/sizes.h"
+#include "base/text.h"
+#include "codec/frame.h"
+#include "disk_generated.h"
+
+namespace ckpt::codec {
+namespace {
+
+using flatbuffers::FlatBufferBuilder;
+using flatbuffers::Offset;
+
+std::vector<std::string> strings_of(const flatbuffers::Vector<Offset<flatbuffers::String>>* list) {
+  std::vector<std::string> out;
+  if (list != nullptr) {
+    for (const flatbuffers::String* text : *list) out.push_back(text->str());
+  }
+  return out;
+}
+
+Hash hash_from(const disk::Hash* hash) {
+  return hash == nullptr ? Hash() : Hash{hash->low(), hash->high()};
+}
+
+// This also keeps a file from leading a reader out of the run.
+Status check_object_name(const std::string& name) {
+  if (parse_object_name(name)) return {};
+  return fail(Code::kDamaged, "it refers to {}, which is no object's name", in_quotes(name));
+}
+
+Result<Extent> decode_extent(const disk::Extent& stored, std::uint64_t expected_offset) {
+  if (stored.codec() != disk::Codec::Raw) {
+    return fail(Code::kUnsupported, "it uses codec {}, which this ckpt lacks; upgrade ckpt",
+                static_cast<int>(stored.codec()));
+  }
+  CKPT_TRY(check_object_name(stored.object()->str()));
+  if (stored.offset() != expected_offset || stored.offset() % kBlockBytes != 0 ||
+      stored.stored_bytes() != stored.bytes() ||
+      std::max(stored.bytes(), stored.object_offset()) > kMaxTensorBytes) {
+    return fail(Code::kDamaged, "its extent at offset {} is out of place", stored.offset());
+  }
+  return Extent{stored.offset(), stored.bytes(), stored.object()->str(), stored.object_offset()};
+}
+
+}  // namespace
+
+std::vector<std::string> Manifest::objects() const {
+  std::vector<std::string> names = layout_objects;
+  for (const PartRecord& part : parts) {
+    names.push_back(part.object);
+    names.insert(names.end(), part.other_objects.begin(), part.other_objects.end());
+  }
+  return names;
+}
+
+std::uint64_t Manifest::bytes() const {
+  std::uint64_t total = 0;
+  for (const PartRecord& part : parts) total += part.bytes + part.index_bytes;
+  return total;
+}
+
+std::string encode(const Run& run) {
+  FlatBufferBuilder builder;
+  const auto root = disk::CreateRunDirect(builder, run.id.c_str(), run.created_unix_ms);
+  return make_frame(FrameKind::kRun, finished(builder, root));
+}
+
+Result<Run> decode_run(std::string_view bytes) {
+  CKPT_LET(const auto* stored, only_frame<disk::Run>(bytes, FrameKind::kRun));
+  return Run{stored->id()->str(), stored->created_unix_ms()};
+}
+
+std::string encode(const Manifest& manifest) {
+  FlatBufferBuilder builder;
+  std::vector<Offset<disk::Part>> parts;
+  for (const PartRecord& part : manifest.parts) {
+    const auto object = builder.CreateString(part.object);
+    const auto others =
+        part.other_objects.empty() ? 0 : builder.CreateVectorOfStrings(part.other_objects);
+    const disk::Hash hash(part.index_hash.low, part.index_hash.high);
+    parts.push_back(disk::CreatePart(builder, object, part.bytes, part.index_offset,
+                                     part.index_bytes, &hash, others));
+  }
+  const auto run_id = builder.CreateString(manifest.run_id);
+  const auto layouts = builder.CreateVectorOfStrings(manifest.layout_objects);
+  const auto part_list = builder.CreateVector(parts);
+  const disk::Hash hash(manifest.layout_hash.low, manifest.layout_hash.high);
+  const auto root = disk::CreateManifest(builder, run_id, manifest.id.generation.attempt,
+                                         manifest.id.generation.sequence, manifest.id.step,
+                                         manifest.created_unix_ms, 0, &hash, layouts, part_list,
+                                         manifest.retention.keep, manifest.retention.keep_every);
+  return make_frame(FrameKind::kManifest, finished(builder, root));
+}
+
+Result<Manifest> decode_manifest(std::string_view bytes) {
+  CKPT_LET(const auto* stored, only_frame<disk::Manifest>(bytes, FrameKind::kManifest));
+  if (const auto features = strings_of(stored->features()); !features.empty()) {
+    return fail(Code::kUnsupported, "it needs the feature {}, which this ckpt lacks; upgrade ckpt",
+                in_quotes(features[0]));
+  }
+  Manifest manifest{.run_id = stored->run_id()->str(),
+                    .id = {{stored->attempt(), stored->sequence()}, stored->step()},
+                    .created_unix_ms = stored->created_unix_ms(),
+                    .layout_hash = hash_from(stored->layout_hash()),
+                    .layout_objects = strings_of(stored->layout_objects()),
+                    .retention = {stored->keep(), stored->keep_every()}};
+  if (stored->parts()->size() == 0 || stored->parts()->size() > kMaxRanks ||
+      manifest.layout_objects.empty()) {
+    return fail(Code::kDamaged, "it lists {} parts and {} layouts", stored->parts()->size(),
+                manifest.layout_objects.size());
+  }
+  for (const disk::Part* part : *stored->parts()) {
+    if (std::max(part->bytes(), part->index_offset()) > kMaxTensorBytes ||
+        part->index_bytes() > kMaxFrameBytes) {
+      return fail(Code::kDamaged, "part {} is impossibly large", manifest.parts.size());
+    }
+    manifest.parts.push_back({part->object()->str(), part->bytes(), part->index_offset(),
+                              part->index_bytes(), hash_from(part->index_hash()),
+                              strings_of(part->other_objects())});
+  }
+  for (const std::string& name : manifest.objects()) CKPT_TRY(check_object_name(name));
+  return manifest;
+}
+
+std::string encode(const PartIndex& index) {
+  FlatBufferBuilder builder;
+  std::vector<Offset<disk::Extent>> extents;
+  extents.reserve(index.extents.size());
+  for (const Extent& extent : index.extents) {
+    extents.push_back(disk::CreateExtentDirect(builder, extent.offset, extent.bytes,
+                                               extent.object.c_str(), extent.object_offset,
+                                               extent.bytes));
+  }
+  std::vector<Offset<disk::EncodedValue>> values;
+  values.reserve(index.values.size());
+  for (const std::string& value : index.values) {
+    values.push_back(disk::CreateEncodedValue(builder, make_bytes(builder, value)));
+  }
+  const auto root =
+      disk::CreatePartIndexDirect(builder, index.bytes, &extents, &index.checksums, &values);
+  return make_frame(FrameKind::kPartIndex, finished(builder, root));
+}
+
+Result<PartIndex> decode_part_index(std::string_view bytes) {
+  CKPT_LET(const auto* stored, only_frame<disk::PartIndex>(bytes, FrameKind::kPartIndex));
+  PartIndex index{.bytes = stored->bytes(), .checksums = vector_of(stored->crc32c())};
+  std::uint64_t covered = 0;
+  for (const disk::Extent* extent : *stored->extents()) {
+    CKPT_LET(index.extents.emplace_back(), decode_extent(*extent, covered));
+    covered += extent->bytes();
+  }
+  if (covered != index.bytes || index.checksums.size() != divide_up(covered, kBlockBytes)) {
+    return fail(Code::kDamaged,
+                "it has extents of {} bytes and {} checksums for a part of {} bytes", covered,
+                index.checksums.size(), index.bytes);
+  }
+  std::uint64_t value_bytes = 0;
+  for (const disk::EncodedValue* value : *stored->values()) {
+    value_bytes += value->cbor()->size();
+    if (value_bytes > bytes.size()) return fail(Code::kDamaged, "its values overlap");
+    index.values.push_back(bytes_of(value->cbor()));
+  }
+  return index;
+}
+
+}  // namespace ckpt::codec

@@ -1,0 +1,73 @@
+// The run record, a step's manifest and a part's index, and their stored forms.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/checksum.h"
+#include "ckpt/result.h"
+#include "codec/names.h"
+
+namespace ckpt::codec {
+
+struct Run {
+  std::string id;
+  std::int64_t created_unix_ms = 0;
+};
+
+struct Retention {
+  std::uint32_t keep = 0;  // 0 keeps all
+  Step keep_every = 0;
+};
+
+struct PartRecord {
+  std::string object;
+  std::uint64_t bytes = 0;
+  std::uint64_t index_offset = 0;
+  std::uint64_t index_bytes = 0;
+  Hash index_hash;
+  std::vector<std::string> other_objects;
+};
+
+struct Manifest {
+  std::string run_id;
+  StepId id;
+  std::int64_t created_unix_ms = 0;
+  Hash layout_hash;
+  std::vector<std::string> layout_objects;
+  std::vector<PartRecord> parts;
+  Retention retention;
+
+  // Every object that the step needs.
+  [[nodiscard]] std::vector<std::string> objects() const;
+  // Of its parts with their indexes.
+  [[nodiscard]] std::uint64_t bytes() const;
+};
+
+// A range of a part, stored as it is.
+struct Extent {
+  std::uint64_t offset = 0;
+  std::uint64_t bytes = 0;
+  std::string object;
+  std::uint64_t object_offset = 0;
+};
+
+struct PartIndex {
+  std::uint64_t bytes = 0;
+  std::vector<Extent> extents;
+  std::vector<std::uint32_t> checksums;
+  std::vector<std::string> values;
+};
+
+std::string encode(const Run& run);
+std::string encode(const Manifest& manifest);
+std::string encode(const PartIndex& index);
+
+// Errors say what is wrong, and leave it to the caller to name the file.
+Result<Run> decode_run(std::string_view bytes);
+Result<Manifest> decode_manifest(std::string_view bytes);
+Result<PartIndex> decode_part_index(std::string_view bytes);
+
+}  // namespace ckpt::codec

@@ -1,0 +1,179 @@
+#include "codec/saved_step.h"
+
+#include <fmt/format.h>
+
+#include <set>
+
+#include "base/sizes.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "base/thread.h"
+#include "codec/layout_file.h"
+
+namespace ckpt::codec {
+namespace {
+
+constexpr std::uint64_t kMaxLayoutBytes = 16 * kGiB;
+
+template <typename Record>
+Result<Record> read_record(store::Store& store, const std::string& name,
+                           Result<Record> (*decode)(std::string_view)) {
+  CKPT_LET(const std::string bytes, store.read(name, 0, kMaxFrameBytes));
+  Result<Record> record = decode(bytes);
+  if (!record) return with_context(printable(store.path(name)), record.error());
+  return record;
+}
+
+// An object that a manifest names has to be there.
+Result<std::string> read_object(store::Store& store, const std::string& object,
+                                std::uint64_t offset, std::uint64_t max_bytes) {
+  Result<std::string> bytes = store.read(in_folder(kObjects, object), offset, max_bytes);
+  if (bytes.code() == Code::kNotFound) return Error{Code::kDamaged, bytes.error().message};
+  return bytes;
+}
+
+}  // namespace
+
+Result<std::vector<StepId>> list_steps(store::Store& store) {
+  CKPT_LET(std::vector<StepId> steps, list_as(store, kSteps, parse_manifest_name));
+  if (steps.empty() && store.size(kRunFile).code() == Code::kNotFound) {
+    CKPT_TRY(store.list(""));
+    return fail(Code::kNotFound, "{} is not a ckpt run: it has no {}", printable(store.path("")),
+                kRunFile);
+  }
+  return steps;
+}
+
+Result<StepId> choose_step(const store::Store& store, const std::vector<StepId>& steps,
+                           std::optional<Step> step) {
+  const std::string root = printable(store.path(""));
+  if (steps.empty()) return fail(Code::kNotFound, "{} has no committed step", root);
+  std::set<Step> have;
+  for (auto id = steps.rbegin(); id != steps.rend(); ++id) {
+    if (!step || id->step == *step) return *id;
+    if (have.size() < 20) have.insert(id->step);
+  }
+  return fail(Code::kNotFound, "{} has no step {}; its latest are {}", root, step.value_or(0),
+              fmt::join(have, ", "));
+}
+
+Result<Run> read_run(store::Store& store) { return read_record(store, kRunFile, decode_run); }
+
+Result<Manifest> read_manifest(store::Store& store, const StepId& id) {
+  const std::string name = in_folder(kSteps, manifest_name(id));
+  CKPT_LET(Manifest manifest, read_record(store, name, decode_manifest));
+  if (manifest.id != id) {
+    return fail(Code::kDamaged, "{}: it holds the manifest {}", printable(store.path(name)),
+                manifest_name(manifest.id));
+  }
+  return manifest;
+}
+
+Result<std::unique_ptr<store::Lease>> lease_step(store::Store& store, const StepId& id) {
+  // A collector holds its lease only to look for a pin and remove the manifest.
+  const Time deadline = Clock::now() + std::chrono::seconds(10);
+  while (true) {
+    auto lease = store.lease(in_folder(kSteps, manifest_name(id)), store::Access::kShared);
+    if (lease.code() != Code::kBusy || Clock::now() > deadline) return lease;
+    std::this_thread::sleep_for(Millis(2));
+  }
+}
+
+Result<std::shared_ptr<const SavedStep>> SavedStep::open(std::shared_ptr<store::Store> store,
+                                                         const StepId& id) {
+  auto step = std::make_shared<SavedStep>();
+  step->store_ = std::move(store);
+  CKPT_LET(step->lease_, lease_step(*step->store_, id));
+  CKPT_LET(step->manifest_, read_manifest(*step->store_, id));
+  CKPT_TRY(step->load_layout());
+  step->indexes_.resize(step->manifest_.parts.size());
+  return std::shared_ptr<const SavedStep>(std::move(step));
+}
+
+Error SavedStep::in_object(const std::string& object, const Error& error) const {
+  return with_context(printable(store_->path(in_folder(kObjects, object))), error);
+}
+
+Error SavedStep::naming_tensors(std::uint32_t part, std::uint64_t begin, std::uint64_t end,
+                                const Error& error) const {
+  const std::vector<std::string> names = layout::tensors_at(layout_, part, begin, end);
+  if (names.empty()) return error;
+  constexpr std::size_t kShown = 16;
+  std::string text;
+  for (std::size_t i = 0; i < std::min(names.size(), kShown); ++i) {
+    text += (i == 0 ? "" : ", ") + in_quotes(names[i]);
+  }
+  if (names.size() > kShown) text += fmt::format(" and {} more", names.size() - kShown);
+  return fail(error.code, "{} (in {})", error.message, text);
+}
+
+Result<std::string> SavedStep::read_layout_copy(const std::string& object) const {
+  CKPT_LET(std::string bytes, read_object(*store_, object, 0, kMaxLayoutBytes));
+  if (hash_of(bytes) == manifest_.layout_hash) return bytes;
+  return in_object(object, {Code::kDamaged, "its content fails its checksum"});
+}
+
+Status SavedStep::load_layout() {
+  auto copy = manifest_.layout_objects.begin();
+  Result<std::string> bytes = read_layout_copy(*copy);
+  while (!bytes && ++copy != manifest_.layout_objects.end()) bytes = read_layout_copy(*copy);
+  if (!bytes) return bytes.error();
+
+  Result<layout::Layout> decoded = decode_layout(*bytes);
+  if (!decoded) return in_object(*copy, decoded.error());
+  layout_ = *std::move(decoded);
+  std::vector<std::uint64_t> part_bytes;
+  part_bytes.reserve(manifest_.parts.size());
+  for (const PartRecord& part : manifest_.parts) part_bytes.push_back(part.bytes);
+  if (const Status status = layout::check_layout(layout_, part_bytes); !status) {
+    return in_object(*copy, status.error());
+  }
+  return {};
+}
+
+Result<PartIndex> SavedStep::read_index(const PartRecord& record) const {
+  CKPT_LET(const std::string bytes,
+           read_object(*store_, record.object, record.index_offset, record.index_bytes));
+  if (bytes.size() < record.index_bytes) {
+    return in_object(record.object, {Code::kDamaged, "it is cut short"});
+  }
+  if (hash_of(bytes) != record.index_hash) {
+    return in_object(record.object,
+                     {Code::kDamaged, "its index fails its checksum, or belongs to another part"});
+  }
+  Result<PartIndex> index = decode_part_index(bytes);
+  if (!index) return in_object(record.object, index.error());
+  if (index->bytes != record.bytes) {
+    return in_object(record.object, {Code::kDamaged, "its size differs from the manifest's"});
+  }
+  return index;
+}
+
+const PartIndex* SavedStep::index_if_read(std::uint32_t part) const {
+  const std::lock_guard lock(mutex_);
+  return indexes_[part].get();
+}
+
+Result<const PartIndex*> SavedStep::index(std::uint32_t part) const {
+  if (const PartIndex* known = index_if_read(part)) return known;
+  CKPT_LET(PartIndex index, read_index(manifest_.parts[part]));
+  const std::lock_guard lock(mutex_);
+  if (!indexes_[part]) indexes_[part] = std::make_unique<const PartIndex>(std::move(index));
+  return indexes_[part].get();
+}
+
+Result<Value> SavedStep::value(const layout::Entry& entry, const layout::Piece& piece) const {
+  const auto decode = [&]() -> Result<Value> {
+    CKPT_LET(const PartIndex* part, index(piece.part));
+    Result<Value> value = piece.offset < part->values.size()
+                              ? Value::decode(part->values[piece.offset])
+                              : Error{Code::kDamaged, "it lacks the value"};
+    if (!value) return in_object(manifest_.parts[piece.part].object, value.error());
+    return value;
+  };
+  Result<Value> value = decode();
+  if (!value) return with_context(in_quotes(entry.name), value.error());
+  return value;
+}
+
+}  // namespace ckpt::codec

@@ -1,0 +1,79 @@
+#include "codec/verify.h"
+
+#include <set>
+
+#include "base/status.h"
+
+namespace ckpt::codec {
+namespace {
+
+constexpr std::size_t kMaxFindings = 1000;
+
+class Findings {
+ public:
+  // Passes on only an error that is not damage.
+  template <typename T>
+  Status note(const Result<T>& result) {
+    if (result) return {};
+    if (result.code() != Code::kDamaged) return result.error();
+    const std::lock_guard lock(mutex_);
+    if (lines_.size() < kMaxFindings) lines_.insert(result.error().message);
+    return {};
+  }
+  std::vector<std::string> lines() {
+    const std::lock_guard lock(mutex_);
+    return {lines_.begin(), lines_.end()};
+  }
+
+ private:
+  std::mutex mutex_;
+  std::set<std::string> lines_;
+};
+
+Status check_metadata(const SavedStep& step, Findings& findings) {
+  // A step can be read without the run's record, but a damaged one stops the run from reopening.
+  if (const Result<Run> run = read_run(step.store()); run.code() != Code::kNotFound) {
+    CKPT_TRY(findings.note(run));
+  }
+  for (const std::string& copy : step.manifest().layout_objects) {
+    CKPT_TRY(findings.note(step.read_layout_copy(copy)));
+  }
+  for (std::uint32_t part = 0; part < step.manifest().parts.size(); ++part) {
+    if (const Result<const PartIndex*> index = step.index(part); !index) {
+      const std::uint64_t bytes = step.manifest().parts[part].bytes;
+      CKPT_TRY(findings.note(Status(step.naming_tensors(part, 0, bytes, index.error()))));
+    }
+  }
+  for (const layout::Entry& entry : step.layout().entries) {
+    if (entry.is_tensor) continue;
+    for (const layout::Piece& piece : entry.pieces) {
+      if (step.index_if_read(piece.part) != nullptr)
+        CKPT_TRY(findings.note(step.value(entry, piece)));
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+Result<std::vector<std::string>> find_damage(const std::shared_ptr<const SavedStep>& step,
+                                             const ReadLimits& limits) {
+  const auto findings = std::make_shared<Findings>();
+  CKPT_TRY(with_deadline(limits.timeout, "reading the indexes",
+                         [step, findings] { return check_metadata(*step, *findings); }));
+  std::vector<layout::Read> reads;
+  for (std::uint32_t part = 0; part < step->manifest().parts.size(); ++part) {
+    if (step->index_if_read(part) == nullptr) continue;
+    const std::uint64_t bytes = step->manifest().parts[part].bytes;
+    for (std::uint64_t at = 0; at < bytes; at += layout::kReadBytes) {
+      reads.push_back({part, at, std::min(bytes, at + layout::kReadBytes), {}});
+    }
+  }
+  CKPT_TRY(read_blocks(step, std::move(reads), limits,
+                       [findings](const layout::Read&, const Result<const std::byte*>& bytes) {
+                         return findings->note(bytes);
+                       }));
+  return findings->lines();
+}
+
+}  // namespace ckpt::codec

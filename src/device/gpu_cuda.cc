@@ -1,0 +1,177 @@
+#include <limits>
+#include <vector>
+
+#include "base/status.h"
+#include "device/cuda_driver.h"
+#include "device/gpu.h"
+
+namespace ckpt::device {
+namespace {
+
+class CudaEvent final : public Event {
+ public:
+  explicit CudaEvent(const Context& context) : context_(context), cuda_(*context.driver) {}
+  CudaEvent(const CudaEvent&) = delete;
+  CudaEvent& operator=(const CudaEvent&) = delete;
+  // Waits that streams have queued on it stay in force.
+  ~CudaEvent() override {
+    const InContext current(context_);
+    if (event_ != nullptr) cuda_.cuEventDestroy(event_);
+  }
+
+  // The context must be current for these two.
+  Status record(CUstream stream) {
+    CKPT_TRY(
+        cuda_.check(cuda_.cuEventCreate(&event_, CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING),
+                    "create an event"));
+    return cuda_.check(cuda_.cuEventRecord(event_, stream), "record an event");
+  }
+  Status hold_back(CUstream stream) {
+    return cuda_.check(cuda_.cuStreamWaitEvent(stream, event_, 0), "order two streams");
+  }
+
+  Status wait() override {
+    const InContext current(context_);
+    return cuda_.check(cuda_.cuEventSynchronize(event_), "finish a copy");
+  }
+
+ private:
+  Context context_;
+  const Driver& cuda_;
+  CUevent event_ = nullptr;
+};
+
+CUdeviceptr on_device(const std::byte* address) { return reinterpret_cast<CUdeviceptr>(address); }
+
+class CudaStream final : public SideStream {
+ public:
+  CudaStream(const Context& context, CUstream stream)
+      : context_(context), cuda_(*context.driver), stream_(stream) {}
+  CudaStream(const CudaStream&) = delete;
+  CudaStream& operator=(const CudaStream&) = delete;
+  ~CudaStream() override {
+    const InContext current(context_);
+    cuda_.cuStreamDestroy(stream_);
+  }
+
+  Status copy(Direction direction, std::byte* to, const std::byte* from,
+              const Rows& rows) override {
+    const InContext current(context_);
+    to += rows.to;
+    from += rows.from;
+    if (rows.count > 1 && std::min(rows.from_stride, rows.to_stride) >= rows.width &&
+        std::max(rows.from_stride, rows.to_stride) <= std::numeric_limits<std::int32_t>::max()) {
+      return copy_2d(direction, to, from, rows);
+    }
+    const auto width = static_cast<std::size_t>(rows.width);
+    for (std::int64_t i = 0; i < rows.count; ++i) {
+      std::byte* target = to + i * rows.to_stride;
+      const std::byte* source = from + i * rows.from_stride;
+      CKPT_TRY(cuda_.check(direction == Direction::kToHost
+                               ? cuda_.cuMemcpyDtoHAsync(target, on_device(source), width, stream_)
+                               : cuda_.cuMemcpyHtoDAsync(on_device(target), source, width, stream_),
+                           "queue a copy"));
+    }
+    return {};
+  }
+
+  Result<std::unique_ptr<Event>> mark() override {
+    const InContext current(context_);
+    auto event = std::make_unique<CudaEvent>(context_);
+    CKPT_TRY(event->record(stream_));
+    return std::unique_ptr<Event>(std::move(event));
+  }
+
+  Status follow(void* stream) override { return order(static_cast<CUstream>(stream), stream_); }
+  Status lead(void* stream) override { return order(stream_, static_cast<CUstream>(stream)); }
+
+  Status finish() override {
+    CKPT_LET(const std::unique_ptr<Event> end, mark());
+    return end->wait();
+  }
+
+  Status finish_device() override {
+    const InContext current(context_);
+    return cuda_.check(cuda_.cuCtxSynchronize(), "finish the device's work");
+  }
+
+ private:
+  Status order(CUstream first, CUstream second) {
+    const InContext current(context_);
+    CudaEvent event(context_);
+    CKPT_TRY(event.record(first));
+    return event.hold_back(second);
+  }
+
+  Status copy_2d(Direction direction, std::byte* to, const std::byte* from, const Rows& rows) {
+    CUDA_MEMCPY2D copy{};
+    if (direction == Direction::kToHost) {
+      copy.srcMemoryType = CU_MEMORYTYPE_DEVICE;
+      copy.srcDevice = on_device(from);
+      copy.dstMemoryType = CU_MEMORYTYPE_HOST;
+      copy.dstHost = to;
+    } else {
+      copy.srcMemoryType = CU_MEMORYTYPE_HOST;
+      copy.srcHost = from;
+      copy.dstMemoryType = CU_MEMORYTYPE_DEVICE;
+      copy.dstDevice = on_device(to);
+    }
+    copy.srcPitch = static_cast<std::size_t>(rows.from_stride);
+    copy.dstPitch = static_cast<std::size_t>(rows.to_stride);
+    copy.WidthInBytes = static_cast<std::size_t>(rows.width);
+    copy.Height = static_cast<std::size_t>(rows.count);
+    return cuda_.check(cuda_.cuMemcpy2DAsync(&copy, stream_), "queue a strided copy");
+  }
+
+  Context context_;
+  const Driver& cuda_;
+  CUstream stream_;
+};
+
+class CudaRegistration final : public Registration {
+ public:
+  explicit CudaRegistration(const Context& context) : context_(context) {}
+  CudaRegistration(const CudaRegistration&) = delete;
+  CudaRegistration& operator=(const CudaRegistration&) = delete;
+  ~CudaRegistration() override {
+    const InContext current(context_);
+    for (std::byte* piece : pieces_) context_.driver->cuMemHostUnregister(piece);
+  }
+
+  Status add(std::byte* piece, std::uint64_t bytes) {
+    const InContext current(context_);
+    CKPT_TRY(context_.driver->check(
+        context_.driver->cuMemHostRegister(piece, bytes, CU_MEMHOSTREGISTER_PORTABLE),
+        "pin host memory"));
+    pieces_.push_back(piece);
+    return {};
+  }
+
+ private:
+  Context context_;
+  std::vector<std::byte*> pieces_;
+};
+
+}  // namespace
+
+Result<std::shared_ptr<SideStream>> open_side_stream(int device) {
+  CKPT_LET(const Context context, primary_context(device));
+  const InContext current(context);
+  CUstream stream = nullptr;
+  // Without the flag, the legacy default stream would wait for every copy.
+  CKPT_TRY(context.driver->check(context.driver->cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING),
+                                 "create a stream"));
+  return std::shared_ptr<SideStream>(std::make_shared<CudaStream>(context, stream));
+}
+
+Result<std::unique_ptr<Registration>> register_memory(int device, std::byte* data,
+                                                      std::uint64_t bytes) {
+  CKPT_LET(const Context context, primary_context(device));
+  auto registration = std::make_unique<CudaRegistration>(context);
+  for (std::uint64_t at = 0; at < bytes; at += kRegistrationBytes) {
+    CKPT_TRY(registration->add(data + at, std::min(kRegistrationBytes, bytes - at)));
+  }
+  return std::unique_ptr<Registration>(std::move(registration));
+}
+
+}  // namespace ckpt::device

@@ -1,0 +1,181 @@
+#include "engine/attempt.h"
+
+#include <random>
+
+#include "base/status.h"
+#include "base/text.h"
+#include "codec/layout_file.h"
+#include "codec/saved_step.h"
+
+namespace ckpt::engine {
+namespace {
+
+using codec::in_folder;
+
+// Many steps share a layout, so one bad sector must not cost them all.
+constexpr int kLayoutCopies = 2;
+constexpr int kClaimTries = 100;
+
+std::int64_t unix_ms() {
+  return std::chrono::duration_cast<std::chrono::milliseconds>(
+             std::chrono::system_clock::now().time_since_epoch())
+      .count();
+}
+
+std::string random_uuid() {
+  std::random_device random;
+  return fmt::format("{:08x}-{:04x}-4{:03x}-{:04x}-{:04x}{:08x}", random(), random() & 0xffffU,
+                     random() & 0xfffU, 0x8000U | (random() & 0x3fffU), random() & 0xffffU,
+                     random());
+}
+
+Result<std::uint64_t> newest_attempt(store::Store& store) {
+  CKPT_LET(const auto attempts, codec::list_as(store, codec::kAttempts, codec::parse_attempt_name));
+  return attempts.empty() ? 0 : attempts.back();
+}
+
+// Makes `name` appear whole, and only while the attempt is the newest. A newer attempt first
+// claims, then removes staged files. So either the check here sees its claim, or the rename
+// comes before its sweep, or the rename fails.
+Status stage_and_rename(store::Store& store, codec::Generation generation, const std::string& name,
+                        const std::string& bytes) {
+  const std::string staged = in_folder(codec::kSteps, codec::staged_name(generation));
+  Status status = store.create(staged, bytes);
+  if (status) status = check_current(store, generation.attempt);
+  if (status) status = store.rename(staged, name);
+  if (status) return status;
+  std::ignore = store.remove(staged);  // or a collector will
+  if (status.code() == Code::kNotFound) CKPT_TRY(check_current(store, generation.attempt));
+  return status;
+}
+
+Result<std::uint64_t> claim_number(store::Store& store) {
+  // A copy of a run may have its steps without its attempts.
+  CKPT_LET(const auto steps, codec::list_as(store, codec::kSteps, codec::parse_manifest_name));
+  const std::uint64_t floor = steps.empty() ? 0 : steps.back().generation.attempt;
+  for (int tries = 1;; ++tries) {
+    CKPT_LET(const std::uint64_t newest, newest_attempt(store));
+    const std::uint64_t attempt = std::max(floor, newest) + 1;
+    const Status created =
+        store.create(in_folder(codec::kAttempts, codec::attempt_name(attempt)), "");
+    if (created.code() == Code::kExists && tries < kClaimTries) continue;
+    CKPT_TRY(created);
+    CKPT_TRY(store.sync(codec::kAttempts));
+    return attempt;
+  }
+}
+
+}  // namespace
+
+Status check_current(store::Store& store, std::uint64_t attempt) {
+  CKPT_LET(const std::uint64_t newest, newest_attempt(store));
+  if (newest <= attempt) return {};
+  return fail(Code::kSuperseded,
+              "{} has been opened again (attempt {}), so this Checkpointer (attempt {}) can no "
+              "longer commit; use one Checkpointer for a run, and load or a Source to only read it",
+              printable(store.path("")), newest, attempt);
+}
+
+Result<std::uint64_t> fence_older_attempts(store::Store& store) {
+  CKPT_LET(const std::uint64_t newest, newest_attempt(store));
+  CKPT_LET(const auto staged, codec::list_as(store, codec::kSteps, codec::parse_staged_name));
+  for (const codec::Generation generation : staged) {
+    if (generation.attempt < newest) {
+      CKPT_TRY(store.remove(in_folder(codec::kSteps, codec::staged_name(generation))));
+    }
+  }
+  return newest;
+}
+
+Result<Claim> claim_attempt(store::Store& store) {
+  // A run that this version cannot read is left as it is.
+  Result<codec::Run> run = codec::read_run(store);
+  if (run.code() == Code::kDamaged) {
+    return fail(Code::kDamaged,
+                "{}; the steps do not depend on it, so remove it and open the run again",
+                run.error().message);
+  }
+  if (run.code() == Code::kUnsupported) return run.error();
+  for (const char* folder : {codec::kAttempts, codec::kSteps, codec::kObjects, codec::kPins}) {
+    CKPT_TRY(store.make_folder(folder));
+  }
+  CKPT_LET(const std::uint64_t attempt, claim_number(store));
+  CKPT_TRY(fence_older_attempts(store));
+  run = codec::read_run(store);
+  if (run.code() == Code::kNotFound) {
+    run = codec::Run{random_uuid(), unix_ms()};
+    CKPT_TRY(stage_and_rename(store, {attempt, 0}, codec::kRunFile, codec::encode(*run)));
+    CKPT_TRY(store.sync(""));
+  }
+  if (!run) return run.error();
+  return Claim{run->id, attempt};
+}
+
+Status check_claim(store::Store& store, const Claim& claim) {
+  const Result<codec::Run> run = codec::read_run(store);
+  if (!run && run.code() != Code::kNotFound) return run.error();
+  if (run && run->id == claim.run_id &&
+      store.size(in_folder(codec::kAttempts, codec::attempt_name(claim.attempt)))) {
+    return {};
+  }
+  return fail(Code::kInvalid,
+              "{} is not the directory that rank 0 opened; all ranks need one shared root",
+              printable(store.path("")));
+}
+
+Publisher::Publisher(std::shared_ptr<store::Store> store, Claim claim, codec::Retention retention)
+    : store_(std::move(store)), claim_(std::move(claim)), retention_(retention) {}
+
+Result<std::vector<std::string>> Publisher::store_layout(const Publish& request) {
+  if (request.layout != layout_) {
+    layout_ = request.layout;
+    layout_bytes_ = codec::encode(*layout_);
+    layout_hash_ = hash_of(layout_bytes_);
+  }
+  const auto is_intact = [this](const std::string& object) {
+    const auto bytes = store_->read(in_folder(codec::kObjects, object), 0, layout_bytes_.size());
+    return bytes && *bytes == layout_bytes_;
+  };
+  if (!layout_objects_.empty() && std::ranges::all_of(layout_objects_, is_intact)) {
+    return layout_objects_;
+  }
+  std::vector<std::string> objects;
+  for (int copy = 0; copy < kLayoutCopies; ++copy) {
+    objects.push_back(codec::layout_name(request.id.generation, layout_hash_, copy));
+    CKPT_TRY(store_->create(in_folder(codec::kObjects, objects.back()), layout_bytes_));
+  }
+  CKPT_TRY(store_->sync(codec::kObjects));
+  return objects;
+}
+
+Status Publisher::publish(const Publish& request) {
+  CKPT_TRY(check_current(*store_, claim_.attempt));
+  CKPT_LET(std::vector<std::string> layout_objects, store_layout(request));
+  const codec::Manifest manifest{claim_.run_id,  request.id,    unix_ms(), layout_hash_,
+                                 layout_objects, request.parts, retention_};
+  const std::string name = in_folder(codec::kSteps, codec::manifest_name(request.id));
+  // Only the layout of the latest manifest is safe from collectors, and after a failure it is
+  // not certain which manifest that is.
+  layout_objects_.clear();
+  CKPT_TRY(stage_and_rename(*store_, request.id.generation, name, codec::encode(manifest)));
+  // A manifest that is visible stays, even if it may not be durable: its step is whole, and a
+  // collector may already have removed an older step on the strength of it.
+  CKPT_TRY(store_->sync(codec::kSteps));
+  layout_objects_ = std::move(layout_objects);
+  return {};
+}
+
+Status Publisher::discard(codec::Generation generation) {
+  CKPT_LET(const auto steps, codec::list_as(*store_, codec::kSteps, codec::parse_manifest_name));
+  if (std::ranges::count(steps, generation, &codec::StepId::generation) > 0) return {};
+  CKPT_LET(const auto names, store_->list(codec::kObjects));
+  for (const std::string& name : names) {
+    const std::optional<codec::ObjectName> object = codec::parse_object_name(name);
+    if (object && object->generation == generation) {
+      CKPT_TRY(store_->remove(in_folder(codec::kObjects, name)));
+    }
+  }
+  return {};
+}
+
+}  // namespace ckpt::engine

@@ -1,0 +1,48 @@
+// Claiming a run and committing steps to it, in the order that survives a crash at any point.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "engine/effects.h"
+#include "store/store.h"
+
+namespace ckpt::engine {
+
+struct Claim {
+  std::string run_id;
+  std::uint64_t attempt = 0;
+};
+
+// Creates the run if there is none. Once this returns, no older attempt can commit.
+Result<Claim> claim_attempt(store::Store& store);
+// For the other ranks: whether this store holds the run that rank 0 claimed.
+Status check_claim(store::Store& store, const Claim& claim);
+// Fails with kSuperseded if a newer attempt has been claimed.
+Status check_current(store::Store& store, std::uint64_t attempt);
+// The newest attempt, or 0. Makes sure that no older one can commit any more.
+Result<std::uint64_t> fence_older_attempts(store::Store& store);
+
+// For one thread.
+class Publisher {
+ public:
+  Publisher(std::shared_ptr<store::Store> store, Claim claim, codec::Retention retention);
+
+  // The parts must be durable. On success so is the step.
+  Status publish(const Publish& request);
+  // Removes what a generation wrote, unless it has a manifest.
+  Status discard(codec::Generation generation);
+
+ private:
+  Result<std::vector<std::string>> store_layout(const Publish& request);
+
+  std::shared_ptr<store::Store> store_;
+  Claim claim_;
+  codec::Retention retention_;
+  std::shared_ptr<const layout::Layout> layout_;
+  std::string layout_bytes_;
+  Hash layout_hash_;
+  std::vector<std::string> layout_objects_;  // of the last step published
+};
+
+}  // namespace ckpt::engine

@@ -1,0 +1,145 @@
+#include "engine/collector.h"
+
+#include "base/status.h"
+#include "codec/saved_step.h"
+#include "engine/attempt.h"
+#include "engine/retention.h"
+
+namespace ckpt::engine {
+namespace {
+
+using codec::in_folder;
+using codec::StepId;
+
+constexpr int kListTries = 20;
+
+std::string pin_path(const StepId& id) { return in_folder(codec::kPins, codec::pin_name(id)); }
+
+}  // namespace
+
+Result<std::set<StepId>> list_pins(store::Store& store) {
+  CKPT_LET(const auto pins, codec::list_as(store, codec::kPins, codec::parse_pin_name));
+  return std::set<StepId>(pins.begin(), pins.end());
+}
+
+Status pin(store::Store& store, const StepId& id) {
+  CKPT_LET(const auto lease, codec::lease_step(store, id));
+  CKPT_TRY(store.make_folder(codec::kPins));
+  if (Status created = store.create(pin_path(id), "");
+      !created && created.code() != Code::kExists) {
+    return created;
+  }
+  return store.sync(codec::kPins);
+}
+
+Status unpin(store::Store& store, const StepId& id) {
+  CKPT_TRY(store.remove(pin_path(id)));
+  return store.sync(codec::kPins);
+}
+
+Collector::Collector(std::shared_ptr<store::Store> store, bool dry_run)
+    : store_(std::move(store)), dry_run_(dry_run) {}
+
+// False if it was pinned meanwhile.
+Result<bool> Collector::remove_step(const StepId& id) {
+  const std::string name = in_folder(codec::kSteps, codec::manifest_name(id));
+  CKPT_LET(const auto lease, store_->lease(name, store::Access::kExclusive));
+  const Result<std::uint64_t> pinned = store_->size(pin_path(id));
+  if (pinned) return false;
+  if (pinned.code() != Code::kNotFound) return pinned.error();
+  if (!known_.contains(id)) {
+    // What a newer version wrote is not for this one to judge.
+    const Result<codec::Manifest> manifest = codec::read_manifest(*store_, id);
+    if (manifest.code() == Code::kUnsupported) return manifest.error();
+  }
+  if (dry_run_) {
+    pretend_removed_.insert(id);
+  } else {
+    CKPT_TRY(store_->remove(name));
+  }
+  return true;
+}
+
+Result<Expiry> Collector::expire(const codec::Retention& retention) {
+  CKPT_LET(const std::vector<StepId> steps, codec::list_steps(*store_));
+  CKPT_LET(const std::set<StepId> pins, list_pins(*store_));
+  const std::vector<StepId> expired = expired_steps(steps, pins, retention);
+  // The steps that replace them have to be durable, whoever wrote those.
+  if (!expired.empty() && !dry_run_) CKPT_TRY(store_->sync(codec::kSteps));
+  Expiry expiry;
+  for (const StepId& id : expired) {
+    const Result<bool> removed = remove_step(id);
+    if (removed.code() == Code::kBusy) {
+      expiry.in_use.push_back(id);
+    } else if (removed.code() != Code::kNotFound) {
+      CKPT_TRY(removed);
+      if (*removed) expiry.removed.push_back(id);
+    }
+  }
+  return expiry;
+}
+
+// Fails with kNotFound if a step went between the listing and the reading.
+Result<Collector::Needs> Collector::find_needs() {
+  CKPT_LET(const std::vector<StepId> steps, codec::list_steps(*store_));
+  std::erase_if(known_,
+                [&](const auto& entry) { return !std::ranges::binary_search(steps, entry.first); });
+  Needs needs;
+  for (const StepId& id : steps) {
+    if (pretend_removed_.contains(id)) continue;
+    needs.latest = id.generation;
+    if (!known_.contains(id)) {
+      const Result<codec::Manifest> manifest = codec::read_manifest(*store_, id);
+      if (manifest.code() == Code::kDamaged) {
+        needs.unreadable.insert(id.generation);
+        continue;
+      }
+      if (!manifest) return manifest.error();
+      known_[id] = manifest->objects();
+    }
+    needs.objects.insert(known_[id].begin(), known_[id].end());
+  }
+  return needs;
+}
+
+Result<Sweep> Collector::sweep() {
+  std::uint64_t attempt = 0;
+  if (dry_run_) {
+    CKPT_LET(const auto attempts,
+             codec::list_as(*store_, codec::kAttempts, codec::parse_attempt_name));
+    attempt = attempts.empty() ? 0 : attempts.back();
+  } else {
+    CKPT_LET(attempt, fence_older_attempts(*store_));
+  }
+  Result<Needs> needs = find_needs();
+  for (int tries = 1; needs.code() == Code::kNotFound && tries < kListTries; ++tries) {
+    needs = find_needs();
+  }
+  if (!needs) return needs.error();
+
+  // Generations commit in order, and a new manifest names only its own objects and those of the
+  // one before it. So below this line, what is not needed now never will be.
+  const codec::Generation settled = std::max(needs->latest, {attempt, 0});
+  const auto is_garbage = [&](const std::string& name) {
+    const std::optional<codec::ObjectName> object = codec::parse_object_name(name);
+    if (!object || object->generation >= settled || needs->objects.contains(name)) return false;
+    const auto unreadable = needs->unreadable.lower_bound(object->generation);
+    return unreadable == needs->unreadable.end() ||
+           (!object->is_layout && *unreadable != object->generation);
+  };
+  CKPT_LET(std::vector<std::string> names, store_->list(codec::kObjects));
+  std::erase_if(names, std::not_fn(is_garbage));
+  // No manifest may come back after a power loss to find its objects gone.
+  if (!names.empty() && !dry_run_) CKPT_TRY(store_->sync(codec::kSteps));
+  Sweep sweep;
+  for (const std::string& name : names) {
+    const std::string path = in_folder(codec::kObjects, name);
+    const Result<std::uint64_t> bytes = store_->size(path);
+    if (!dry_run_) CKPT_TRY(store_->remove(path));
+    sweep.objects += bytes ? 1 : 0;
+    sweep.bytes += bytes ? *bytes : 0;
+  }
+  return sweep;
+}
+
+}  // namespace ckpt::engine

@@ -1,0 +1,22 @@
+// How the ranks of an embedded Checkpointer find each other and their run.
+#pragma once
+
+#include <memory>
+
+#include "ckpt/checkpointer.h"
+#include "engine/attempt.h"
+#include "net/link.h"
+
+namespace ckpt::engine {
+
+struct Meeting {
+  std::shared_ptr<store::Store> store;
+  Claim claim;
+  std::unique_ptr<net::Link> link;  // null for a single rank
+};
+
+// Collective. Rank 0 claims the attempt and listens: on loopback if all ranks share one. Bad
+// options or a failure on any rank make all ranks fail.
+Result<Meeting> meet(const std::string& root, const Options& options);
+
+}  // namespace ckpt::engine

@@ -1,0 +1,45 @@
+// Turns wanted boxes into few, large reads of the stored pieces. Pure.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "base/pattern.h"
+#include "base/sizes.h"
+#include "layout/layout.h"
+
+namespace ckpt::layout {
+
+struct Want {
+  std::span<const Piece> pieces;  // they tile the tensor
+  Dtype dtype = Dtype::kUint8;
+  Box box;
+  Dims strides;  // of the destination, in elements
+};
+
+// A copy from a part into the destination of one want.
+struct Transfer {
+  std::size_t want = 0;
+  std::uint32_t part = 0;
+  std::uint64_t from = 0;  // in the part
+  std::int64_t to = 0;     // in bytes from the destination's first element
+  Pattern pattern;
+};
+
+// `begin` is on a block boundary. The read has to be extended to the end of its last block.
+struct Read {
+  std::uint32_t part = 0;
+  std::uint64_t begin = 0;
+  std::uint64_t end = 0;
+  std::vector<Transfer> transfers;
+};
+
+// A read is at most kReadBytes long, or up to a block more when one transfer fills it.
+inline constexpr std::uint64_t kReadBytes = 2 * kMiB;
+
+// In the order of parts and offsets. Unwanted bytes are read only where skipping them would save
+// less than a block.
+std::vector<Read> plan_reads(std::span<const Want> wants);
+
+}  // namespace ckpt::layout

@@ -1,0 +1,137 @@
+core_sources = files(
+  'base/checksum.cc',
+  'base/dtype.cc',
+  'base/log.cc',
+  'base/pages.cc',
+  'base/pattern.cc',
+  'base/status.cc',
+  'base/text.cc',
+  'base/thread.cc',
+  'base/value.cc',
+  'base/workers.cc',
+  'layout/assemble.cc',
+  'layout/box.cc',
+  'layout/holdings.cc',
+  'layout/layout.cc',
+  'layout/piece_index.cc',
+  'layout/planner.cc',
+  'store/directory.cc',
+  'store/file_io.cc',
+  'store/io_queue.cc',
+  'codec/block_reader.cc',
+  'codec/frame.cc',
+  'codec/layout_file.cc',
+  'codec/names.cc',
+  'codec/records.cc',
+  'codec/saved_step.cc',
+  'codec/verify.cc',
+  'device/download.cc',
+  'device/host_copy.cc',
+  'device/region.cc',
+  'net/address.cc',
+  'net/link.cc',
+  'net/messages.cc',
+  'engine/agreement.cc',
+  'engine/attempt.cc',
+  'engine/catalog.cc',
+  'engine/collector.cc',
+  'engine/committer.cc',
+  'engine/control.cc',
+  'engine/copy_plan.cc',
+  'engine/decider.cc',
+  'engine/flush.cc',
+  'engine/keeper.cc',
+  'engine/ledger.cc',
+  'engine/planning.cc',
+  'engine/pool.cc',
+  'engine/rendezvous.cc',
+  'engine/restore.cc',
+  'engine/retention.cc',
+  'engine/session.cc',
+  'engine/slot_book.cc',
+  'engine/snapshot.cc',
+  'client/c_checkpointer.cc',
+  'client/c_source.cc',
+  'client/c_state.cc',
+  'client/checkpointer.cc',
+  'client/sigterm.cc',
+  'client/source.cc',
+)
+
+# Only the headers of the CUDA Toolkit are used. The driver is loaded at run time.
+cuda_args = []
+have_cuda = false
+if not get_option('cuda').disabled()
+  cuda_folders = [get_option('toolkit_include')]
+  if cuda_folders == ['']
+    cuda_home = run_command('printenv', 'CUDA_HOME', check: false).stdout().strip()
+    cuda_folders = cuda_home == '' ? [] : [cuda_home / 'include']
+    nvcc = find_program('nvcc', required: false)
+    if nvcc.found()
+      cuda_folders += import('fs').parent(nvcc.full_path()) / '..' / 'include'
+    endif
+    cuda_folders += '/usr/local/cuda/include'
+  endif
+  foreach folder : cuda_folders
+    if not have_cuda and import('fs').exists(folder / 'cudaTypedefs.h')
+      cuda_args = ['-isystem' + folder]
+      have_cuda = true
+    endif
+  endforeach
+  have_cuda = have_cuda or cpp.has_header('cudaTypedefs.h')
+endif
+if get_option('cuda').enabled() and not have_cuda
+  error('cudaTypedefs.h was not found: set CUDA_HOME or -Dtoolkit_include')
+endif
+core_sources += have_cuda ? files('device/cuda_driver.cc', 'device/gpu_cuda.cc') : files('device/gpu_absent.cc')
+summary('CUDA', have_cuda ? 'yes' : 'no: the headers were not found, so this build is host-only')
+
+xxhash = dependency('libxxhash')
+core_args = cuda_args
+if cpp.has_header('xxh_x86dispatch.h') and cpp.has_function('XXH3_128bits_dispatch', dependencies: xxhash)
+  core_args += '-DCKPT_HAVE_XXH_DISPATCH'
+endif
+
+core_deps = [
+  schemas_dep,
+  xxhash,
+  dependency('cppzmq'),
+  dependency('flatbuffers').partial_dependency(compile_args: true, includes: true),
+  dependency('fmt'),
+  dependency('libisal'),
+  dependency('liburing'),
+  dependency('libzmq'),
+  dependency('spdlog'),
+  dependency('threads'),
+  cpp.find_library('dl', required: false),
+]
+core_include = [public_include, include_directories('.')]
+core = static_library(
+  'ckpt_core',
+  core_sources,
+  cpp_args: core_args,
+  dependencies: core_deps,
+  include_directories: core_include,
+  gnu_symbol_visibility: 'inlineshidden',
+  pic: true,
+)
+# For the programs and the tests, which use more than the public API.
+core_dep = declare_dependency(link_with: core, dependencies: core_deps, include_directories: core_include)
+
+library_options = {
+  'link_whole': core,
+  'dependencies': core_deps,
+  'link_args': '-Wl,--version-script=' + meson.current_source_dir() / 'client/exports.map',
+  'link_depends': 'client/exports.map',
+  'install': true,
+}
+if get_option('python')
+  python = import('python').find_installation(pure: false)
+  install_subdir('python/ckpt', install_dir: python.get_install_dir(), exclude_directories: '__pycache__', install_tag: 'python-runtime')
+  library_options += {'install_dir': python.get_install_dir() / 'ckpt'}
+else
+  install_subdir('../include/ckpt', install_dir: get_option('includedir'))
+  library_options += {'soversion': '0'}
+endif
+libckpt = shared_library('ckpt', kwargs: library_options)
+ckpt_dep = declare_dependency(link_with: libckpt, include_directories: public_include)

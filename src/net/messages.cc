@@ -1,0 +1,97 @@
+#include "net/messages.h"
+
+#include "base/flat.h"
+#include "base/status.h"
+
+namespace ckpt::net {
+namespace {
+
+template <std::size_t kIndex = 0>
+Result<Message> unpack(const wire::Envelope& envelope) {
+  if constexpr (kIndex == std::variant_size_v<Message>) {
+    return fail(Code::kInvalid, "a message has an unknown type");
+  } else {
+    using Native = std::variant_alternative_t<kIndex, Message>;
+    using Table = typename Native::TableType;
+    if (envelope.body_type() != wire::BodyTraits<Table>::enum_value) {
+      return unpack<kIndex + 1>(envelope);
+    }
+    Native message;
+    static_cast<const Table*>(envelope.body())->UnPackTo(&message);
+    return Message(std::move(message));
+  }
+}
+
+Status check_item(const layout::Item& item, const layout::Holdings& earlier) {
+  const auto tie = static_cast<std::size_t>(item.tied_item);
+  const bool tie_is_sane = item.tied_item == layout::kUntied ||
+                           (tie < earlier.size() && earlier[tie].tied_item == layout::kUntied &&
+                            earlier[tie].box == item.box);
+  if (!tie_is_sane || static_cast<int>(item.dtype) >= kDtypeCount ||
+      item.strides.size() != item.shape.size()) {
+    return fail(Code::kInvalid, "a rank described its state wrongly");
+  }
+  CKPT_TRY(layout::check_shape(item.shape, item.dtype));
+  return layout::check_inside(item.box, item.shape);
+}
+
+}  // namespace
+
+std::string encode(const Message& message) {
+  flatbuffers::FlatBufferBuilder builder;
+  const auto pack = [&builder]<typename Native>(const Native& body) {
+    using Table = typename Native::TableType;
+    return wire::CreateEnvelope(builder, wire::BodyTraits<Table>::enum_value,
+                                Table::Pack(builder, &body).Union());
+  };
+  return std::string(finished(builder, std::visit(pack, message)));
+}
+
+Result<Message> decode_message(std::string_view bytes) {
+  const auto* envelope = verified_root<wire::Envelope>(bytes);
+  if (envelope == nullptr || envelope->body() == nullptr) {
+    return fail(Code::kInvalid, "a message is malformed");
+  }
+  return unpack(*envelope);
+}
+
+std::vector<std::uint8_t> encode(const layout::Holdings& holdings) {
+  flatbuffers::FlatBufferBuilder builder;
+  std::vector<flatbuffers::Offset<wire::Item>> items;
+  for (const layout::Item& item : holdings) {
+    items.push_back(wire::CreateItem(
+        builder, builder.CreateString(item.name), make_bytes(builder, item.path), item.is_tensor,
+        static_cast<std::uint8_t>(item.dtype), static_cast<std::uint8_t>(item.placement),
+        static_cast<std::uint8_t>(item.origin), static_cast<std::uint8_t>(item.section),
+        item.tied_item, builder.CreateVector(item.shape), builder.CreateVector(item.box.start),
+        builder.CreateVector(item.box.size), builder.CreateVector(item.strides)));
+  }
+  const std::string_view bytes = finished(builder, wire::CreateHoldingsDirect(builder, &items));
+  return {bytes.begin(), bytes.end()};
+}
+
+Result<layout::Holdings> decode_holdings(const std::vector<std::uint8_t>& bytes) {
+  const auto* stored =
+      verified_root<wire::Holdings>({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+  if (stored == nullptr) return fail(Code::kInvalid, "a rank's description is malformed");
+  layout::Holdings holdings;
+  holdings.reserve(stored->items()->size());
+  for (const wire::Item* sent : *stored->items()) {
+    layout::Item item{.name = sent->name()->str(),
+                      .path = bytes_of(sent->path()),
+                      .is_tensor = sent->is_tensor(),
+                      .dtype = static_cast<Dtype>(sent->dtype()),
+                      .placement = static_cast<Placement>(sent->placement()),
+                      .origin = static_cast<Origin>(sent->origin()),
+                      .section = static_cast<layout::Section>(sent->section()),
+                      .tied_item = sent->tied_item(),
+                      .shape = vector_of(sent->shape()),
+                      .box = {vector_of(sent->start()), vector_of(sent->size())},
+                      .strides = vector_of(sent->strides())};
+    CKPT_TRY(check_item(item, holdings));
+    holdings.push_back(std::move(item));
+  }
+  return holdings;
+}
+
+}  // namespace ckpt::net

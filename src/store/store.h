@@ -1,0 +1,84 @@
+// The one interface between ckpt and the medium that holds a run.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ckpt/result.h"
+
+namespace ckpt::store {
+
+// Writes one new object in order, several writes at a time. Destroying it waits for them.
+class Writer {
+ public:
+  virtual ~Writer() = default;
+  // Both ends of `bytes` are page-aligned. They must stay unchanged until finish() or destruction.
+  virtual Status append(std::span<const std::byte> bytes) = 0;
+  // Appends the last bytes, of any length, and makes the content durable.
+  virtual Status finish(std::string_view tail) = 0;
+};
+
+// Reads ranges of objects, several at a time. For one thread. Destroying it waits for the reads.
+class Reader {
+ public:
+  struct Done {
+    std::size_t tag = 0;
+    Status status;
+  };
+  virtual ~Reader() = default;
+  // `into` needs room up to the next page boundary. Each start is matched by one wait, also when
+  // it fails. An object that is absent, too short or unreadable counts as damaged.
+  virtual void start(const std::string& name, std::uint64_t offset, std::span<std::byte> into,
+                     std::size_t tag) = 0;
+  virtual Done wait() = 0;
+};
+
+// Held until destroyed, or until its process dies.
+class Lease {
+ public:
+  virtual ~Lease() = default;
+};
+
+enum class Access : std::uint8_t { kShared, kExclusive };
+
+// Names are relative, such as "steps/x". A name that was created, renamed or removed is durable
+// only after sync() of its folder. Calls may block without limit, so callers run them on threads
+// that they can leave behind. Thread-safe.
+class Store {
+ public:
+  virtual ~Store() = default;
+
+  // The name as a user would look for it.
+  [[nodiscard]] virtual std::string path(std::string_view name) const = 0;
+  // Also makes the root. Durable.
+  virtual Status make_folder(const std::string& folder) = 0;
+  // The bare names in a folder; "" is the root.
+  virtual Result<std::vector<std::string>> list(const std::string& folder) = 0;
+  virtual Status sync(const std::string& folder) = 0;
+
+  // From `offset` to the end, which must be within `max_bytes`.
+  virtual Result<std::string> read(const std::string& name, std::uint64_t offset,
+                                   std::uint64_t max_bytes) = 0;
+  virtual Result<std::uint64_t> size(const std::string& name) = 0;
+  // Fails with kExists rather than overwrite. The content is durable on return.
+  virtual Status create(const std::string& name, std::string_view bytes) = 0;
+  virtual Status rename(const std::string& from, const std::string& to) = 0;
+  // Succeeds if the name is already gone.
+  virtual Status remove(const std::string& name) = 0;
+  // Does not wait: fails with kBusy if another lease conflicts.
+  virtual Result<std::unique_ptr<Lease>> lease(const std::string& name, Access access) = 0;
+
+  // Reserves `bytes` first where the medium can.
+  virtual Result<std::unique_ptr<Writer>> writer(const std::string& name, std::uint64_t bytes) = 0;
+  virtual std::unique_ptr<Reader> reader() = 0;
+};
+
+// Setting CKPT_IO=pwrite in the environment turns io_uring off.
+Result<std::shared_ptr<Store>> open_store(const std::string& root);
+
+}  // namespace ckpt::store

@@ -1,0 +1,42 @@
+// The commands of the ckpt program.
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
+
+#include "base/thread.h"
+#include "ckpt/state.h"
+
+namespace ckpt::cli {
+
+using Json = nlohmann::ordered_json;
+
+// How long a command waits for a store that makes no progress.
+inline constexpr Millis kTimeout = std::chrono::minutes(10);
+
+struct Arguments {
+  std::string root;
+  std::optional<Step> step;
+  bool sha256 = false;
+  bool all = false;
+  bool remove = false;
+  bool dry_run = false;
+  std::optional<std::uint32_t> keep;
+  std::optional<Step> keep_every;
+};
+
+// The same findings for people and for programs.
+struct Report {
+  std::string text;
+  Json json;
+  bool fine = true;
+};
+
+Result<Report> ls(const Arguments& arguments);
+Result<Report> inspect(const Arguments& arguments);
+Result<Report> verify(const Arguments& arguments);
+Result<Report> pin(const Arguments& arguments);
+Result<Report> gc(const Arguments& arguments);
+
+}  // namespace ckpt::cli

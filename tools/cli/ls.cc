@@ -1,0 +1,47 @@
+#include "codec/saved_step.h"
+#include "engine/collector.h"
+#include "output.h"
+
+namespace ckpt::cli {
+namespace {
+
+Result<Report> list(store::Store& store) {
+  CKPT_LET(const auto steps, codec::list_steps(store));
+  CKPT_LET(const auto pins, engine::list_pins(store));
+  Report report{.json = {{"root", store.path("")}, {"steps", Json::array()}}};
+  std::vector<Row> rows = {{"STEP", "SIZE", "RANKS", "ATTEMPT", "SAVED", "NOTE"}};
+  for (const codec::StepId& id : steps) {
+    const Result<codec::Manifest> manifest = codec::read_manifest(store, id);
+    if (manifest.code() == Code::kNotFound) continue;  // collected just now
+    Json step = {{"step", id.step},
+                 {"bytes", manifest ? manifest->bytes() : 0},
+                 {"attempt", id.generation.attempt},
+                 {"sequence", id.generation.sequence},
+                 {"pinned", pins.contains(id)}};
+    Row row = {
+        std::to_string(id.step),          "?", "?", std::to_string(id.generation.attempt), "?",
+        pins.contains(id) ? "pinned" : ""};
+    if (manifest) {
+      step["world_size"] = manifest->parts.size();
+      step["saved"] = row[4] = utc_text(manifest->created_unix_ms);
+      row[1] = bytes_text(manifest->bytes());
+      row[2] = std::to_string(manifest->parts.size());
+    } else {
+      step["error"] = row[5] = manifest.error().message;
+      report.fine = false;
+    }
+    report.json["steps"].push_back(std::move(step));
+    rows.push_back(std::move(row));
+  }
+  report.text = rows.size() == 1 ? "no committed steps\n" : table(rows, "rrrrll");
+  return report;
+}
+
+}  // namespace
+
+Result<Report> ls(const Arguments& arguments) {
+  CKPT_LET(const auto store, store::open_store(arguments.root));
+  return with_deadline(kTimeout, "listing the run", [store] { return list(*store); });
+}
+
+}  // namespace ckpt::cli

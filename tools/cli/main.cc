@@ -1,0 +1,107 @@
+// The ckpt program. Exit 0: fine; 1: missing, damaged or failed; 2: wrong usage.
+#include <CLI/CLI.hpp>
+#include <charconv>
+#include <iostream>
+
+#include "ckpt/checkpointer.h"
+#include "output.h"
+
+namespace ckpt::cli {
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kWrongUsage = 2;
+
+// Decimal only: the library would read "010" as eight.
+template <typename Number>
+CLI::Option* add_number(CLI::App& app, const std::string& name, std::optional<Number>& into,
+                        Number least, const std::string& help) {
+  const auto parse = [&into, name, least](const std::string& text) {
+    Number number = 0;
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+    if (error != std::errc() || end != text.data() + text.size() || number < least) {
+      throw CLI::ValidationError(
+          name, fmt::format("{} is not a whole number from {} up", in_quotes(text), least));
+    }
+    into = number;
+  };
+  return app.add_option_function<std::string>(name, parse, help)->type_name("N");
+}
+
+int run(int argc, char** argv) {
+  CLI::App app("Looks into and tends the checkpoints of a training run.", "ckpt");
+  app.set_version_flag("--version", std::string("ckpt ") + version());
+  app.require_subcommand(1);
+  Arguments arguments;
+  bool json = false;
+  Result<Report> (*chosen)(const Arguments&) = nullptr;
+  const char* json_help = "Print JSON, errors included";
+  app.add_flag("--json", json, json_help);
+  const auto command = [&](const char* name, const char* help,
+                           decltype(chosen) function) -> CLI::App& {
+    CLI::App& sub = *app.add_subcommand(name, help);
+    sub.add_option("root", arguments.root, "The run's directory")->required()->type_name("");
+    sub.add_flag("--json", json, json_help);
+    sub.callback([&chosen, function] { chosen = function; });
+    return sub;
+  };
+  const auto add_step = [&](CLI::App& sub, const char* name) {
+    return add_number<Step>(sub, name, arguments.step, 0, "The step; default: the latest");
+  };
+
+  command("ls", "List the committed steps, latest last", ls);
+
+  CLI::App& inspecting = command("inspect", "Show a step's tensors and values", inspect);
+  add_step(inspecting, "--step");
+  inspecting.add_flag("--sha256", arguments.sha256,
+                      "Read each tensor and hash its bytes in C order");
+
+  CLI::App& verifying = command("verify", "Read a step and check every byte", verify);
+  CLI::Option* one_step = add_step(verifying, "--step");
+  verifying.add_flag("--all", arguments.all, "Check every step")->excludes(one_step);
+
+  CLI::App& pinning = command("pin", "Keep a step whatever the retention", pin);
+  add_step(pinning, "number,--step");
+  pinning.add_flag("--remove", arguments.remove, "Take the pin away");
+
+  CLI::App& collecting =
+      command("gc", "Remove expired steps, and what killed saves left behind", gc);
+  add_number<std::uint32_t>(collecting, "--keep", arguments.keep, 1,
+                            "The latest steps to keep; default: as the run does");
+  add_number<Step>(collecting, "--keep-every", arguments.keep_every, 0,
+                   "Also keep multiples of N, or none for 0; default: as the run does");
+  collecting.add_flag("--dry-run", arguments.dry_run, "Only say what would go");
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    if (error.get_exit_code() == 0) return app.exit(error);
+    const bool unknown = app.get_subcommands().empty() && !app.remaining().empty();
+    std::cerr << "ckpt: "
+              << (unknown ? "there is no command " + in_quotes(app.remaining()[0])
+                          : printable(error.what()))
+              << "\nRun with --help for the usage.\n";
+    return kWrongUsage;
+  }
+
+  const Result<Report> report = chosen(arguments);
+  if (!report) {
+    std::cerr << "ckpt: " << report.error().message << '\n';
+    if (json) std::cout << json_text({{"ok", false}, {"error", report.error().message}}, 2) << '\n';
+    return kFailed;
+  }
+  std::cout << (json ? json_text(report->json, 2) + "\n" : report->text) << std::flush;
+  return report->fine && std::cout ? 0 : kFailed;
+}
+
+}  // namespace
+}  // namespace ckpt::cli
+
+int main(int argc, char** argv) {
+  try {
+    return ckpt::cli::run(argc, argv);
+  } catch (const std::exception& error) {
+    std::cerr << "ckpt: " << error.what() << '\n';
+    return ckpt::cli::kFailed;
+  }
+}

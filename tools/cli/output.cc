@@ -1,0 +1,101 @@
+#include "output.h"
+
+#include <fmt/chrono.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace ckpt::cli {
+namespace {
+
+std::size_t columns_of(std::string_view text) {
+  return static_cast<std::size_t>(
+      std::ranges::count_if(text, [](char c) { return (c & 0xc0) != 0x80; }));
+}
+
+std::string hex_of(std::string_view bytes) {
+  std::string out;
+  for (const char byte : bytes) out += fmt::format("{:02x}", static_cast<unsigned char>(byte));
+  return out;
+}
+
+struct ToJson {
+  Json operator()(Value::None /*none*/) const { return nullptr; }
+  Json operator()(bool flag) const { return flag; }
+  Json operator()(std::int64_t number) const { return number; }
+  Json operator()(const std::string& text) const { return text; }
+  Json operator()(double number) const {
+    return std::isfinite(number) ? Json(number) : Json(fmt::format("{}", number));
+  }
+  Json operator()(const Value::BigInt& number) const {
+    return (number.negative ? "-1-0x" : "0x") + hex_of(number.digits);
+  }
+  Json operator()(const Value::Bytes& bytes) const {
+    return fmt::format("<{} bytes>", bytes.data.size());
+  }
+  Json operator()(const Value::List& list) const {
+    Json out = Json::array();
+    for (const Value& item : list) out.push_back(json_of(item));
+    return out;
+  }
+  Json operator()(const Value::Dict& dict) const {
+    if (!std::ranges::all_of(dict, [](const auto& pair) {
+          return pair.first.template as<std::string>() != nullptr;
+        })) {
+      Json pairs = Json::array();
+      for (const auto& [key, item] : dict)
+        pairs.push_back(Json::array({json_of(key), json_of(item)}));
+      return Json::object({{"dict", pairs}});
+    }
+    Json out = Json::object();
+    for (const auto& [key, item] : dict) add_member(out, *key.as<std::string>(), json_of(item));
+    return out;
+  }
+  Json operator()(const Value::Record& record) const {
+    const Json fields = (*this)(record.fields);
+    return record.type == "tuple" ? fields : Json::object({{record.type, fields}});
+  }
+};
+
+}  // namespace
+
+std::string table(const std::vector<Row>& rows, std::string_view alignment) {
+  std::vector<std::size_t> widths(alignment.size());
+  for (const Row& row : rows) {
+    for (std::size_t i = 0; i < row.size(); ++i)
+      widths[i] = std::max(widths[i], columns_of(printable(row[i])));
+  }
+  std::string out;
+  for (const Row& row : rows) {
+    for (std::size_t i = 0; i < row.size(); ++i) {
+      const std::string cell = printable(row[i]);
+      const std::string padding(widths[i] - columns_of(cell), ' ');
+      out += (alignment[i] == 'r' ? padding + cell : cell + padding) + "  ";
+    }
+    out.erase(out.find_last_not_of(' ') + 1);
+    out += '\n';
+  }
+  return out;
+}
+
+std::string utc_text(std::int64_t unix_ms) {
+  const std::time_t seconds = unix_ms / 1000;
+  std::tm parts{};
+  return gmtime_r(&seconds, &parts) == nullptr ? "?" : fmt::format("{:%Y-%m-%dT%H:%M:%SZ}", parts);
+}
+
+std::string count_text(std::size_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+void add_member(Json& object, const std::string& key, Json value) {
+  object.get_ref<Json::object_t&>().emplace_back(key, std::move(value));
+}
+
+Json json_of(const Value& value) { return std::visit(ToJson(), value.variant()); }
+
+std::string json_text(const Json& json, int indent) {
+  return json.dump(indent, ' ', true, Json::error_handler_t::replace);
+}
+
+}  // namespace ckpt::cli
