@@ -1,0 +1,76 @@
+"""What one rank asks of one saved step."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ckpt import _tensors
+from ckpt._errors import Error
+from ckpt._native import PER_RANK, REPLICATED, SCRATCH, SHARDED, bytes_of, lib
+from ckpt._source import Entry, Node, Source
+
+
+class Claims:
+    """Fills a ckpt_binding. Nothing here changes the state."""
+
+    def __init__(self, source: Source, binding: Any, world_size: int) -> None:
+        self.source = source
+        self.resized = source.world_size != world_size
+        self.views = _tensors.Views(restoring=True)
+        self._binding = binding
+        self._world_size = world_size
+        self._made: list[Any] = []
+
+    def refuse(self, problem: str) -> None:
+        lib.ckpt_binding_refuse(self._binding, bytes_of(problem))
+
+    def miss(self, name: str) -> None:
+        lib.ckpt_binding_miss(self._binding, bytes_of(name))
+
+    def take(self, entry: Entry) -> None:
+        lib.ckpt_binding_take(self._binding, entry.index)
+
+    def fill(self, name: str, tensor: Any, placement: int, flags: int = 0) -> None:
+        try:
+            self.views.add(name, b"", tensor, placement, flags)
+        except Error as error:
+            self.refuse(str(error))
+
+    def can_have(self, node: Node) -> bool:
+        """False, and refused under strict, for per-rank state from another world size."""
+        if not self.resized:
+            return True
+        foreign = [entry for entry in node.entries() if entry.placement == PER_RANK]
+        for entry in foreign:
+            lib.ckpt_binding_add_value(self._binding, entry.index)
+        return not foreign
+
+    def build(self, node: Node, allocate: Callable[[Entry], Any] | None = None) -> Any:
+        """The subtree, with new tensors that the restore will fill.
+
+        `allocate` gives each tensor, perhaps wrapped as a Shard. By default they are whole, on
+        the CPU.
+        """
+
+        def leaf(entry: Entry) -> Any:
+            if entry.dtype is None:
+                self.take(entry)
+                return self.source.value(entry)
+            if allocate:
+                tensor = allocate(entry)
+            elif entry.placement == SHARDED and self._world_size > 1:
+                self.take(entry)
+                return self.refuse(
+                    f"{entry.name!r} is sharded, and the state has no tensor to say how"
+                )
+            else:
+                tensor = _tensors.allocate(entry.name, entry.dtype, entry.shape, entry.origin)
+            self._made.append(tensor)
+            self.fill(
+                entry.name, tensor, PER_RANK if entry.placement == PER_RANK else REPLICATED, SCRATCH
+            )
+            return getattr(tensor, "tensor", tensor)
+
+        return node.build(leaf)
+
+    def submit(self) -> None:
+        self.views.pass_to(lib.ckpt_binding_add_tensors, self._binding)

@@ -1,0 +1,33 @@
+"""Fences lazy saves by themselves, before any optimizer steps."""
+
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+
+class Fences:
+    """One hook covers every optimizer, as one that is not in the state may train it too."""
+
+    def __init__(self, fence: Callable[[], None]) -> None:
+        method = weakref.WeakMethod(fence)
+
+        def hook(*_: Any) -> None:
+            if alive := method():
+                alive()
+
+        self._hook: Callable[..., None] = hook
+        self._handle: Any = None
+
+    def install(self) -> None:
+        if self._handle is not None or "torch" not in sys.modules:
+            return
+        torch = sys.modules["torch"]
+        # A compiled optimizer step has to stop and run the hook, not trace it.
+        hook = torch.compiler.disable(self._hook) if "torch._dynamo" in sys.modules else self._hook
+        self._handle = sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(hook)
+
+    def remove(self) -> None:
+        if self._handle is not None:
+            self._handle.remove()
+            self._handle = None

@@ -1,0 +1,63 @@
+"""Puts a saved plain value in the place of a live one, keeping the caller's containers."""
+
+import enum
+from collections import deque
+from collections.abc import MutableMapping
+from typing import Any
+
+
+def rebuild_tuple(like: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
+    if hasattr(like, "_fields") and len(like) == len(items):
+        return type(like)(*items)
+    return tuple(items)
+
+
+class Merger:
+    """With `exact`, dicts lose the keys that the checkpoint lacks."""
+
+    def __init__(self, exact: bool) -> None:
+        self._exact = exact
+        # A container that the state holds twice, as `[[]] * 2` does, takes only one saved value.
+        self._used: dict[int, Any] = {}
+
+    def merge(self, live: Any, saved: Any) -> Any:
+        if id(live) in self._used:
+            return saved
+        if isinstance(live, MutableMapping) and isinstance(saved, dict):
+            self._used[id(live)] = live
+            merged = {
+                key: self.merge(live[key], item) if key in live else item
+                for key, item in saved.items()
+            }
+            if self._exact:
+                live.clear()
+            for key, item in merged.items():
+                live[key] = item
+            return live
+        if isinstance(live, list | tuple) and isinstance(
+            saved, list if isinstance(live, list) else tuple
+        ):
+            items = [*map(self.merge, live, saved), *saved[len(live) :]]
+            if isinstance(live, tuple):
+                return rebuild_tuple(live, items)
+            self._used[id(live)] = live
+            live[:] = items
+            return live
+        if isinstance(live, set | deque | bytearray) and type(live) is type(saved):
+            if getattr(live, "maxlen", None) != getattr(saved, "maxlen", None):
+                return saved
+            self._used[id(live)] = live
+            live.clear()
+            (live.update if isinstance(live, set) else live.extend)(saved)
+            return live
+        if isinstance(live, enum.Enum):
+            return next((member for member in type(live) if member == saved), saved)
+        if (
+            hasattr(live, "setflags")
+            and type(live) is type(saved)
+            and live.flags.writeable
+            and (live.dtype, live.shape) == (saved.dtype, saved.shape)
+        ):
+            live[...] = saved
+            return live
+        return saved

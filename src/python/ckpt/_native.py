@@ -1,0 +1,140 @@
+"""The C API of libckpt, through ctypes, which releases the GIL for every call."""
+
+import ctypes as c
+import os
+from pathlib import Path
+from typing import Any
+
+from ckpt._errors import CODES, Error
+
+NONE = -1
+LEVELS = ("memory", "peers", "disk", "store")
+REPLICATED, SHARDED, PER_RANK, BUFFER = range(4)
+ORIGIN_TORCH, ORIGIN_NUMPY = 1, 2
+LAZY, SCRATCH, CUDA = 1, 2, 4
+
+_ptr, _size, _text, _i32, _i64 = c.c_void_p, c.c_size_t, c.c_char_p, c.c_int32, c.c_int64
+AllGather = c.CFUNCTYPE(c.c_int, _ptr, _ptr, _size, _ptr)
+Binder = c.CFUNCTYPE(c.c_int, _ptr, _ptr, _ptr)
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Entry(c.Structure):
+    _fields_ = (
+        *_fields(_text, "name tied_to"),
+        ("shape", c.POINTER(_i64)),
+        ("path", _ptr),
+        ("path_bytes", _size),
+        *_fields(_i32, "ndim dtype placement origin"),
+    )
+
+
+class Options(c.Structure):
+    _fields_ = (
+        ("size", _size),
+        ("all_gather", AllGather),
+        ("all_gather_context", _ptr),
+        *_fields(_i64, "keep_every store_interval_ms timeout_ms drain_timeout_ms memory_bytes"),
+        *_fields(_i32, "rank world_size keep slots threads compare_every check"),
+    )
+
+
+class Stream(c.Structure):
+    _fields_ = (("handle", _ptr), ("device", _i32))
+
+
+class SaveOptions(c.Structure):
+    _fields_ = (
+        ("size", _size),
+        ("streams", c.POINTER(Stream)),
+        ("stream_count", _size),
+        *_fields(_i32, "level require"),
+    )
+
+
+class RestoreOptions(c.Structure):
+    _fields_ = (
+        ("size", _size),
+        ("source", _text),
+        ("step", _i64),
+        *_fields(_i32, "strict verify_first"),
+    )
+
+
+class Restored(c.Structure):
+    _fields_ = (
+        ("step", _i64),
+        *_fields(c.POINTER(_text), "warnings missing unexpected"),
+        *_fields(_i32, "level saved_world_size"),
+    )
+
+
+def text_of(raw: bytes) -> str:
+    return raw.decode(errors="backslashreplace")
+
+
+def bytes_of(message: str) -> bytes:
+    return message.replace("\0", "\\x00").encode(errors="backslashreplace")
+
+
+def _raise_on_failure(code: int, _function: Any, _arguments: Any) -> Any:
+    if code:
+        raise Error(text_of(lib.ckpt_last_error()), CODES[code])
+
+
+def _load() -> c.CDLL:
+    path = os.environ.get("CKPT_LIBRARY") or str(Path(__file__).with_name("libckpt.so"))
+    try:
+        library = c.CDLL(path)
+    except OSError as error:
+        message = f"cannot load ckpt's native library: {error}; install ckpt with pip"
+        raise ImportError(message) from error
+    checked = object()
+    signatures: dict[str, tuple[Any, ...]] = {
+        "version": (_text,),
+        "last_error": (_text,),
+        "fail": (c.c_int, c.c_int, _text),
+        "dtype": (_i32, _text),
+        "dtype_name": (_text, _i32),
+        "state_new": (_ptr,),
+        "state_free": (None, _ptr),
+        "state_add_tensors": (checked, _ptr, _ptr, _size),
+        "state_set_encoded": (checked, _ptr, _text, _i32, _text, _size, _text, _size),
+        "source_open": (checked, _text, _i64, _i32, _ptr),
+        "source_free": (None, _ptr),
+        "source_step": (_i64, _ptr),
+        "source_world_size": (_i32, _ptr),
+        "source_entry": (checked, _ptr, _size, _ptr),
+        "source_names": (checked, _ptr, _ptr, _ptr),
+        "source_value": (checked, _ptr, _size, _ptr, _ptr),
+        "source_read": (checked, _ptr, _ptr, _size),
+        "open": (checked, _text, _ptr, _ptr),
+        "save": (checked, _ptr, _i64, _ptr, _ptr, _ptr),
+        "abandon": (checked, _ptr, _i64, _text),
+        "fence": (checked, _ptr, _ptr, _size),
+        "committed": (_i64, _ptr),
+        "close": (checked, _ptr, _i64),
+        "free": (None, _ptr),
+        "ticket_poll": (checked, _ptr, _i32, _i64, _ptr),
+        "ticket_skipped": (c.c_int, _ptr),
+        "ticket_free": (None, _ptr),
+        "restore_with": (checked, _ptr, Binder, _ptr, _ptr, _ptr),
+        "binding_add_tensors": (checked, _ptr, _ptr, _size),
+        "binding_add_value": (checked, _ptr, _size),
+        "binding_take": (checked, _ptr, _size),
+        "binding_miss": (checked, _ptr, _text),
+        "binding_refuse": (checked, _ptr, _text),
+    }
+    for name, (result, *arguments) in signatures.items():
+        function = getattr(library, "ckpt_" + name)
+        function.argtypes = arguments
+        function.restype = c.c_int if result is checked else result
+        if result is checked:
+            function.errcheck = _raise_on_failure
+    return library
+
+
+lib = _load()

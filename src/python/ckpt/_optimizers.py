@@ -1,0 +1,94 @@
+"""The state of a torch.optim.Optimizer, keyed by parameter name rather than position."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ckpt._markers import Shard
+from ckpt._tensors import is_dtensor, torch_dtype
+
+
+@dataclass
+class Owner:
+    """Where the state holds some parameters."""
+
+    prefix: str
+    names: dict[int, str]  # by id()
+    placement: int
+    shard: Shard | None = None
+
+
+def is_plain_optimizer(value: Any) -> bool:
+    """One that shapes its own state_dict() is treated as any other object instead."""
+    torch = sys.modules.get("torch")
+    return (
+        torch is not None
+        and isinstance(value, torch.optim.Optimizer)
+        and type(value).state_dict is torch.optim.Optimizer.state_dict
+        and type(value).load_state_dict is torch.optim.Optimizer.load_state_dict
+        and not any(
+            hooks for name, hooks in vars(value).items() if name.endswith("state_dict_post_hooks")
+        )
+        and not any(
+            hooks for name, hooks in vars(value).items() if name.endswith("state_dict_pre_hooks")
+        )
+    )
+
+
+def name_parameters(
+    optimizer: Any, owners: Sequence[Owner]
+) -> tuple[dict[int, str], dict[int, Owner]]:
+    """By id(): each parameter's name, and its owner if the state has one.
+
+    A name is the one inside its module, with the module's own in front only where two would
+    collide. A parameter that the state lacks gets the name it was given to the optimizer under,
+    or its position.
+    """
+    names: dict[int, str] = {}
+    for group in optimizer.param_groups:
+        given = group.get("param_names") or map(
+            str, range(len(names), len(names) + len(group["params"]))
+        )
+        names.update(zip(map(id, group["params"]), given, strict=False))
+    found: dict[int, Owner] = {}
+    for owner in reversed(owners):
+        for key in owner.names.keys() & names.keys():
+            names[key], found[key] = owner.names[key], owner
+    if len(set(names.values())) < len(names):
+        for key, owner in found.items():
+            names[key] = owner.prefix + names[key]
+    return names, found
+
+
+def like_parameter(tensor: Any, owner: Owner | None) -> Any:
+    """State with the shape of a hand-made shard is sharded as that is."""
+    shard = owner.shard if owner else None
+    if shard is None or tensor.shape != shard.tensor.shape:
+        return tensor
+    return Shard(tensor, shard.shape, shard.offset)
+
+
+def allocate_state(
+    parameter: Any, logical: tuple[int, ...], dtype_name: str, shape: tuple[int, ...]
+) -> Any:
+    """An empty tensor of optimizer state, where the optimizer itself would have put it."""
+    torch = sys.modules["torch"]
+    dtype = torch_dtype(dtype_name)
+    if shape == logical:
+        return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
+    if not shape or not is_dtensor(parameter):
+        return torch.empty(shape, dtype=dtype, device=parameter.device)
+    # Factored state, such as Adafactor's, is sharded along the dimensions that it keeps.
+    dtensor = sys.modules["torch.distributed.tensor"]
+    placements = [
+        placement
+        if len(shape) == len(logical)
+        and hasattr(placement, "dim")
+        and shape[placement.dim] == logical[placement.dim]
+        else dtensor.Replicate()
+        for placement in parameter.placements
+    ]
+    return dtensor.empty(
+        shape, dtype=dtype, device_mesh=parameter.device_mesh, placements=placements
+    )

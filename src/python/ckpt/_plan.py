@@ -1,0 +1,64 @@
+"""A state as libckpt takes it, kept from save to save for as long as it fits."""
+
+import weakref
+from typing import Any
+
+from ckpt import _paths, _values
+from ckpt._errors import Error
+from ckpt._native import LAZY, lib
+from ckpt._tensors import Views, fingerprint
+from ckpt._walk import Walk
+
+
+def _signature(walk: Walk) -> Any:
+    """Equal for walks with the same names, forms and addresses. None if it cannot be told."""
+    tensors = [tensor for batch in walk.batches for tensor in batch.tensors]
+    try:
+        forms = fingerprint(tensors)
+    except (RuntimeError, ValueError, AttributeError):  # an odd tensor, which Views will name
+        return None
+    return [batch[:-1] for batch in walk.batches], [plain[:-1] for plain in walk.values], forms
+
+
+class Plan:
+    def __init__(self, walk: Walk, signature: Any) -> None:
+        paths, names = walk.names()
+        encoded = _paths.encode_all(paths)
+        self._views = Views()
+        at = 0
+        for batch in walk.batches:
+            flags = LAZY if batch.lazy else 0
+            for tensor in batch.tensors:
+                self._views.add(names[at], encoded[at], tensor, batch.placement, flags)
+                at += 1
+        self._value_names = names[at:]
+        self._value_paths = encoded[at:]
+        self._value_bytes = [b""] * len(walk.values)
+        # A stand-in is a copy, and has to be made again.
+        self._signature = None if self._views.stand_ins else signature
+        self.devices = sorted(self._views.devices)
+        self.has_lazy = bool(self._views.held)
+        self.handle = lib.ckpt_state_new()
+        weakref.finalize(self, lib.ckpt_state_free, self.handle).atexit = False
+        self._views.pass_to(lib.ckpt_state_add_tensors, self.handle)
+
+    def _set_values(self, walk: Walk) -> None:
+        for index, plain in enumerate(walk.values):
+            name, path = self._value_names[index], self._value_paths[index]
+            try:
+                data = _values.encode(plain.value)
+            except Error as error:
+                raise Error(f"{name!r}: {error}", error.code) from None
+            if data != self._value_bytes[index]:
+                lib.ckpt_state_set_encoded(
+                    self.handle, name.encode(), plain.placement, data, len(data), path, len(path)
+                )
+                self._value_bytes[index] = data
+
+
+def plan_for(walk: Walk, last: Plan | None) -> Plan:
+    signature = _signature(walk)
+    reusable = last is not None and signature is not None and signature == last._signature
+    plan = last if last and reusable else Plan(walk, signature)
+    plan._set_values(walk)
+    return plan

@@ -1,0 +1,104 @@
+"""A saved step's entries, and the tree that their paths make."""
+
+import ctypes as c
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ckpt import _native, _paths, _values
+from ckpt._native import lib
+from ckpt._paths import OBJECT, Path, Position
+
+
+@dataclass
+class Entry:
+    index: int
+    name: str
+    path: Path
+    dtype: str | None  # None for a value
+    shape: tuple[int, ...]
+    placement: int
+    origin: int
+    tied_to: str
+
+
+class Source:
+    """Borrows a ckpt_source."""
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        self.step: int = lib.ckpt_source_step(handle)
+        self.world_size: int = lib.ckpt_source_world_size(handle)
+        self.names = self._fetch(lib.ckpt_source_names).decode().split("\0")[:-1]
+
+    def _fetch(self, function: Any, *arguments: Any) -> bytes:
+        data, size = c.c_void_p(), c.c_size_t()
+        function(self._handle, *arguments, c.byref(data), c.byref(size))
+        return c.string_at(data, size.value)
+
+    def entry(self, index: int) -> Entry:
+        raw = _native.Entry()
+        lib.ckpt_source_entry(self._handle, index, c.byref(raw))
+        name, dtype = self.names[index], lib.ckpt_dtype_name(raw.dtype)
+        path = _paths.decode(c.string_at(raw.path, raw.path_bytes), name)
+        shape = tuple(raw.shape[: raw.ndim]) if raw.ndim else ()
+        return Entry(
+            index,
+            name,
+            path,
+            dtype and dtype.decode(),
+            shape,
+            raw.placement,
+            raw.origin,
+            _native.text_of(raw.tied_to),
+        )
+
+    def value_bytes(self, entry: Entry) -> bytes:
+        return self._fetch(lib.ckpt_source_value, entry.index)
+
+    def value(self, entry: Entry) -> Any:
+        return _values.decode(self.value_bytes(entry))
+
+
+@dataclass
+class Node:
+    """An entry, or a container of further nodes."""
+
+    entry: Entry | None = None
+    children: dict[Any, "Node"] = field(default_factory=dict)
+    is_object: bool = False
+
+    def entries(self) -> Iterator[Entry]:
+        if self.entry:
+            yield self.entry
+        for child in self.children.values():
+            yield from child.entries()
+
+    def build(self, leaf: Callable[[Entry], Any]) -> Any:
+        """The subtree as plain containers."""
+        if self.entry and not self.children:
+            return leaf(self.entry)
+        steps = list(self.children)
+        if self.entry or not steps or not all(type(step) is Position for step in steps):
+            # Ranks can disagree on what a place is. Nothing is dropped even then.
+            built = {None: leaf(self.entry)} if self.entry else {}
+            return built | {_key(step): child.build(leaf) for step, child in self.children.items()}
+        items = [self.children[step].build(leaf) for step in sorted(steps)]
+        return tuple(items) if steps[0].in_tuple else items
+
+
+def _key(step: Any) -> Any:
+    return step.index if type(step) is Position else step
+
+
+def tree_of(entries: Iterable[Entry]) -> Node:
+    root = Node()
+    for entry in entries:
+        node = root
+        for step in entry.path:
+            if step is OBJECT:
+                node.is_object = True
+            else:
+                node = node.children.get(step) or node.children.setdefault(step, Node())
+        node.entry = entry
+    return root

@@ -1,0 +1,224 @@
+"""Tensors of PyTorch and NumPy as views of memory, and new ones to restore into."""
+
+import functools
+import importlib
+import importlib.util
+import operator
+import struct
+import sys
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ckpt import _dtensor
+from ckpt._errors import Error
+from ckpt._markers import Shard
+from ckpt._native import CUDA, LAZY, NONE, ORIGIN_NUMPY, ORIGIN_TORCH, PER_RANK, SHARDED, lib
+
+_RECORD = struct.Struct("8Q6i")  # ckpt_tensor
+
+
+def is_dtensor(value: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+@functools.cache
+def is_torch_type(kind: type) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and issubclass(kind, torch.Tensor)
+
+
+@functools.cache
+def _dtype_number(dtype: Any) -> int:
+    name = dtype.name if hasattr(dtype, "isnative") else str(dtype).removeprefix("torch.")
+    # NumPy's small integers come from an extension, and are laid out unlike PyTorch's.
+    if hasattr(dtype, "isnative") and name.rstrip("124") in ("int", "uint"):
+        return NONE
+    return int(lib.ckpt_dtype(name.encode()))
+
+
+def is_tensor(value: Any) -> bool:
+    """Arrays of dates, text or records are saved as plain values instead."""
+    if is_torch_type(type(value)) or type(value) is Shard:
+        return True
+    numpy = sys.modules.get("numpy")
+    return (
+        numpy is not None
+        and isinstance(value, numpy.ndarray)
+        and _dtype_number(value.dtype) != NONE
+        and not hasattr(value, "mask")
+    )
+
+
+_shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
+
+
+def fingerprint(tensors: list[Any]) -> Any:
+    """Equal for lists whose tensors have the same memory and form. Runs for every save."""
+    torch = sys.modules.get("torch")
+    if torch is None or not set(map(type, tensors)) <= {torch.Tensor, torch.nn.Parameter}:
+        return _mixed_fingerprint(tensors)
+    plain = torch.Tensor
+    probes = (plain.data_ptr, _shape, plain.stride, _dtype, plain.is_conj, plain.is_neg)
+    return [list(map(probe, tensors)) for probe in probes]
+
+
+def _mixed_fingerprint(tensors: list[Any]) -> Any:
+    kinds = list(map(type, tensors))
+    forms: list[Any] = [kinds]
+    for kind in dict.fromkeys(kinds):
+        some = [tensor for tensor, its in zip(tensors, kinds, strict=True) if its is kind]
+        if kind is Shard:
+            forms += [(shard.shape, shard.offset) for shard in some]
+            forms.append(fingerprint([shard.tensor for shard in some]))
+        elif is_dtensor(some[0]):
+            forms.append([tensor._spec for tensor in some])
+            forms.append(fingerprint([tensor._local_tensor for tensor in some]))
+        elif not is_torch_type(kind):
+            forms += [(x.__array_interface__, x.dtype) for x in some]
+        else:
+            forms += [
+                (x.data_ptr(), x.shape, x.stride(), x.dtype, x.is_conj(), x.is_neg()) for x in some
+            ]
+    return forms
+
+
+class Views:
+    """A table of ckpt_tensor, and all that it points at."""
+
+    def __init__(self, restoring: bool = False) -> None:
+        self.devices: set[int] = set()
+        # Lazy tensors, which have to outlive their copy even if the trainer drops them.
+        self.held: list[Any] = []
+        # Copies made of tensors whose memory does not hold their values, and the originals.
+        self.stand_ins: list[tuple[Any, Any]] = []
+        self._restoring = restoring
+        self._texts = bytearray()
+        self._rows: list[tuple[int, ...]] = []
+        self._dims: dict[tuple[int, ...], array[int]] = {}
+
+    def add(self, name: str, path: bytes, tensor: Any, placement: int, flags: int) -> None:
+        try:
+            self._add(name, path, tensor, placement, flags)
+        except Error as error:
+            raise Error(f"{name!r}: {error}", error.code) from None
+
+    def _add(self, name: str, path: bytes, tensor: Any, placement: int, flags: int) -> None:
+        boxes: Sequence[_dtensor.Box] | None = None
+        logical: tuple[int, ...] = ()
+        if type(tensor) is Shard:
+            if placement == PER_RANK or is_dtensor(tensor.tensor) or not is_tensor(tensor.tensor):
+                raise Error("a Shard wraps a plain tensor, and cannot be inside PerRank")
+            logical, size = tensor.shape, tuple(tensor.tensor.shape)
+            boxes, tensor = [((0,) * len(size), tensor.offset, size)], tensor.tensor
+        elif is_dtensor(tensor):
+            if placement != PER_RANK:
+                logical, zeros = tuple(tensor.shape), (0,) * tensor.ndim
+                boxes = _dtensor.local_boxes(tensor) or ([(zeros, zeros, zeros)] if zeros else [])
+            tensor = tensor._local_tensor
+            tensor = tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
+        if is_torch_type(type(tensor)):
+            tensor, device, origin = self._torch(tensor), tensor.get_device(), ORIGIN_TORCH
+            address, strides = tensor.data_ptr(), tensor.stride()
+            if flags & LAZY:
+                self.held.append(tensor.detach())
+        else:
+            tensor, device, origin = self._numpy(tensor), -1, ORIGIN_NUMPY
+            address = tensor.__array_interface__["data"][0]
+            strides = tuple(stride // tensor.itemsize for stride in tensor.strides)
+            if flags & LAZY:
+                self.held.append(tensor)
+        dtype = _dtype_number(tensor.dtype)
+        if dtype == NONE:
+            raise Error(f"the dtype {tensor.dtype} cannot be saved", "unsupported")
+        if device >= 0:
+            self.devices.add(device)
+            flags |= CUDA
+
+        name_at = len(self._texts)
+        self._texts += name.encode(errors="surrogatepass") + b"\0" + path
+        text = (name_at, len(self._texts) - len(path), len(path))
+        at = self._address_of
+        if boxes is None:
+            tail = (len(strides), dtype, placement, origin, flags, device)
+            self._rows.append((*text, address, at(tensor.shape), at(strides), 0, 0, *tail))
+            return
+        for inside, start, size in boxes:
+            its = strides if len(strides) == len(size) else size
+            shift = sum(map(operator.mul, inside, its)) * tensor.itemsize
+            tail = (len(size), dtype, SHARDED, origin, flags, device)
+            self._rows.append(
+                (*text, address + shift, at(size), at(its), at(logical), at(start), *tail)
+            )
+
+    def _torch(self, tensor: Any) -> Any:
+        torch = sys.modules["torch"]
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # type: ignore[attr-defined]
+            kind = type(tensor).__qualname__
+            raise Error(
+                f"a {kind} has no memory of its own; save the tensors inside it", "unsupported"
+            )
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise Error("sparse, nested and quantized tensors cannot be saved", "unsupported")
+        if not (tensor.is_cpu or tensor.is_cuda):
+            raise Error(f"it is on the device {tensor.device}, not the CPU or CUDA", "unsupported")
+        if torch.nn.parameter.is_lazy(tensor):
+            raise Error("it is not yet initialised; run the lazy module once first")
+        if tensor.is_conj() or tensor.is_neg():
+            self.stand_ins.append((tensor.detach().resolve_conj().resolve_neg(), tensor.detach()))
+            return self.stand_ins[-1][0]
+        return tensor
+
+    def _numpy(self, tensor: Any) -> Any:
+        if self._restoring and not tensor.flags.writeable:
+            raise Error("the array is read-only")
+        if tensor.dtype.isnative and not any(step % tensor.itemsize for step in tensor.strides):
+            return tensor
+        self.stand_ins.append((tensor.astype(tensor.dtype.newbyteorder("="), order="C"), tensor))
+        return self.stand_ins[-1][0]
+
+    def _address_of(self, dims: tuple[int, ...]) -> int:
+        found = self._dims.get(dims)
+        if found is None:
+            found = self._dims[dims] = array("q", dims or (0,))
+        return found.buffer_info()[0]
+
+    def pass_to(self, function: Callable[..., Any], handle: Any) -> None:
+        texts = array("B", self._texts)
+        base = texts.buffer_info()[0]
+        pack = _RECORD.pack
+        table = b"".join(
+            [pack(base + r[0], *r[3:8], base + r[1], r[2], *r[8:]) for r in self._rows]
+        )
+        function(handle, table, len(self._rows))
+
+    def copy_back(self) -> None:
+        for stand_in, original in self.stand_ins:
+            original[...] = stand_in
+
+
+def torch_dtype(name: str) -> Any:
+    dtype = getattr(importlib.import_module("torch"), name, None)
+    if dtype is None:
+        raise Error(f"this PyTorch lacks the dtype {name}", "unsupported")
+    return dtype
+
+
+def allocate(name: str, dtype: str, shape: Sequence[int], origin: int) -> Any:
+    """An empty CPU tensor: of the library that saved it where that is installed."""
+    have_torch = sys.modules.get("torch") is not None or (
+        "torch" not in sys.modules and origin != ORIGIN_NUMPY and importlib.util.find_spec("torch")
+    )
+    if origin != ORIGIN_NUMPY and have_torch:
+        return importlib.import_module("torch").empty(shape, dtype=torch_dtype(dtype), device="cpu")
+    try:
+        if dtype.startswith(("bfloat", "float8")):
+            importlib.import_module("ml_dtypes")
+        made = importlib.import_module("numpy").empty(shape, dtype)
+    except (ImportError, TypeError):
+        made = None
+    if made is None or not is_tensor(made):
+        message = f"{name!r} is {dtype}: install PyTorch, or NumPy and ml_dtypes, to load it"
+        raise Error(message, "unsupported")
+    return made

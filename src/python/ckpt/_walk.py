@@ -1,0 +1,238 @@
+"""One pass over a state, which finds its tensors and values. It runs for every save."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ckpt import _optimizers, _paths
+from ckpt._errors import Error
+from ckpt._markers import PerRank, Shard
+from ckpt._modules import ModuleState
+from ckpt._native import BUFFER, PER_RANK, REPLICATED
+from ckpt._optimizers import Owner
+from ckpt._paths import OBJECT, Path, Position
+from ckpt._rng import RNG
+from ckpt._tensors import is_tensor, is_torch_type
+from ckpt._values import MAX_DEPTH, SCALAR_TYPES, Encoded
+
+
+class Batch(NamedTuple):
+    """Tensors that are saved alike, at `prefix` plus each suffix."""
+
+    prefix: Path
+    suffixes: list[Path]
+    placement: int
+    lazy: bool
+    tensors: list[Any]
+
+
+class Plain(NamedTuple):
+    """A largest subtree without tensors or objects, which is saved as one value."""
+
+    path: Path
+    placement: int
+    value: Any
+
+
+@dataclass
+class OptimizerSeen:
+    path: Path
+    optimizer: Any
+    placement: int
+    names: dict[int, str] = field(default_factory=dict)
+    owners: dict[int, Owner] = field(default_factory=dict)
+
+
+@dataclass
+class Memory:
+    """What one walk leaves for the next."""
+
+    modules: dict[int, ModuleState] = field(default_factory=dict)
+    name_lists: dict[Path, tuple[list[str], Encoded]] = field(default_factory=dict)
+
+
+def has_state_dict(value: Any) -> bool:
+    return (
+        callable(getattr(value, "state_dict", None))
+        and callable(getattr(value, "load_state_dict", None))
+        and not isinstance(value, type)
+    )
+
+
+def steps_of(container: Any) -> list[Any]:
+    if isinstance(container, Mapping):
+        return list(container)
+    return [Position(index, "", isinstance(container, tuple)) for index in range(len(container))]
+
+
+def _is_container(value: Any) -> bool:
+    return isinstance(value, dict | list | tuple | Mapping) and not has_state_dict(value)
+
+
+def is_plain(value: Any, depth: int = 0) -> bool:
+    if type(value) in SCALAR_TYPES or depth > MAX_DEPTH:  # encoding refuses the latter
+        return True
+    if not _is_container(value):
+        return not (is_tensor(value) or isinstance(value, PerRank | RNG) or has_state_dict(value))
+    items = value.values() if isinstance(value, Mapping) else value
+    return SCALAR_TYPES.issuperset(map(type, items)) or all(is_plain(x, depth + 1) for x in items)
+
+
+class Walk:
+    """`lazy` is None to copy lazily only what optimizers change, or else holds for all bare tensors."""
+
+    def __init__(self, state: Any, memory: Memory, lazy: bool | None = None) -> None:
+        self.batches: list[Batch] = []
+        self.values: list[Plain] = []
+        self.modules: dict[Path, ModuleState] = {}
+        self.optimizers: dict[Path, OptimizerSeen] = {}
+        self.objects: dict[Path, tuple[Any, Any]] = {}  # each with its state_dict()
+        self.memory = Memory()
+        self._before = memory
+        self._lazy = lazy
+        self._module_placements: dict[Path, int] = {}
+        if not isinstance(state, Mapping):
+            raise Error(
+                f'the state must be a dict, such as {{"model": model}}, not a {type(state).__name__}'
+            )
+        self._container((), state, REPLICATED, bool(lazy))
+        self._finish()
+
+    def _visit(self, path: Path, value: Any, placement: int, lazy: bool) -> None:
+        torch = sys.modules.get("torch")
+        if len(path) > MAX_DEPTH:
+            raise Error(f"{_paths.name_of(path[:8])!r} contains itself, or is nested too deeply")
+        if is_tensor(value):
+            self.batches.append(Batch(path[:-1], [path[-1:]], placement, lazy, [value]))
+        elif isinstance(value, PerRank):
+            self._visit(path, value.value, PER_RANK, lazy)
+        elif isinstance(value, RNG):
+            self.values.append(Plain((*path, OBJECT), PER_RANK, value._state()))
+        elif torch and isinstance(value, torch.nn.Module):
+            self._module(path, value, placement)
+        elif _optimizers.is_plain_optimizer(value):
+            self.optimizers[path] = OptimizerSeen(path, value, placement)
+        elif has_state_dict(value):
+            self.objects[path] = (value, inner := value.state_dict())
+            self._visit((*path, OBJECT), inner, placement, False)
+        elif is_plain(value):
+            self.values.append(Plain(path, placement, value))
+        else:
+            self._container(path, value, placement, lazy)
+
+    def _container(self, path: Path, container: Any, placement: int, lazy: bool) -> None:
+        steps = steps_of(container)
+        items = list(container.values() if isinstance(container, Mapping) else container)
+        if items and all(map(is_torch_type, set(map(type, items)))):
+            self.batches.append(Batch(path, list(zip(steps)), placement, lazy, items))
+            return
+        batch = Batch(path, [], placement, lazy, [])
+        self.batches.append(batch)
+        for step, item in zip(steps, items, strict=True):
+            if is_tensor(item):
+                batch.suffixes.append((step,))
+                batch.tensors.append(item)
+            else:
+                self._visit((*path, step), item, placement, lazy)
+
+    def _module(self, path: Path, module: Any, placement: int) -> None:
+        state = self._before.modules.get(id(module))
+        if state is None or not state.is_current():
+            state = ModuleState(module)
+        self.modules[path] = self.memory.modules[id(module)] = state
+        self._module_placements[path] = placement
+        for name, item in state.others.items():
+            self._visit((*path, OBJECT, name), item, placement, False)
+
+    def _owners(self) -> list[Owner]:
+        return [
+            Owner(_paths.name_of((*path, "")), state.parameter_names, self._module_placements[path])
+            for path, state in self.modules.items()
+        ]
+
+    def _bare_owners(self, wanted: set[int]) -> list[Owner]:
+        owners = []
+        for batch in self.batches:
+            for suffix, item in zip(batch.suffixes, batch.tensors, strict=True):
+                shard = item if type(item) is Shard else None
+                if (key := id(shard.tensor if shard else item)) in wanted:
+                    name = _paths.name_of(batch.prefix + suffix)
+                    owners.append(Owner("", {key: name}, batch.placement, shard))
+        return owners
+
+    def _finish(self) -> None:
+        """Optimizers come last, as they take their names from the rest."""
+        owners = self._owners()
+        trained: set[int] = set()
+        for seen in self.optimizers.values():
+            seen.names, seen.owners = _optimizers.name_parameters(seen.optimizer, owners)
+            if bare := self._bare_owners(seen.names.keys() - seen.owners.keys()):
+                seen.names, seen.owners = _optimizers.name_parameters(seen.optimizer, owners + bare)
+            trained.update(seen.names)
+        for path, state in self.modules.items():
+            placement, inside = self._module_placements[path], (*path, OBJECT)
+            lazy = (
+                not trained.isdisjoint(state.parameter_names) if self._lazy is None else self._lazy
+            )
+            for tensors, its_placement, its_lazy in (
+                (state.parameters, placement, lazy),
+                (state.changing, placement, False),
+                (state.buffers, BUFFER if placement == REPLICATED else placement, False),
+            ):
+                self.batches.append(
+                    Batch(inside, tensors.suffixes, its_placement, its_lazy, tensors.tensors)
+                )
+        for seen in list(self.optimizers.values()):
+            self._optimizer(seen)
+
+    def _optimizer(self, seen: OptimizerSeen) -> None:
+        inside, lazy = (*seen.path, OBJECT, "state"), self._lazy is not False
+        batch = Batch(inside, [], seen.placement, lazy, [])
+        self.batches.append(batch)
+        for parameter, state in seen.optimizer.state.items():
+            name = seen.names.get(id(parameter))
+            if name is None:
+                if not is_torch_type(type(parameter)):
+                    self._visit(
+                        (*seen.path, OBJECT, "shared", parameter), state, seen.placement, False
+                    )
+                continue
+            owner = seen.owners.get(id(parameter))
+            placement = PER_RANK if owner and owner.placement == PER_RANK else seen.placement
+            usual = placement == seen.placement and not (owner and owner.shard)
+            for key, item in state.items():
+                if not is_torch_type(type(item)):
+                    self._visit((*inside, name, key), item, placement, False)
+                elif usual:
+                    batch.suffixes.append((name, key))
+                    batch.tensors.append(item)
+                else:
+                    self._visit(
+                        (*inside, name, key),
+                        _optimizers.like_parameter(item, owner),
+                        placement,
+                        lazy,
+                    )
+        for index, group in enumerate(seen.optimizer.param_groups):
+            names = [seen.names[id(parameter)] for parameter in group["params"]]
+            # Pipeline stages each have their own group 0, so its first parameter names it.
+            path = (*seen.path, OBJECT, "param_groups", Position(index, names[0] if names else ""))
+            known = self._before.name_lists.get(path)
+            known = self.memory.name_lists[path] = (
+                known if known and known[0] == names else (names, Encoded(names))
+            )
+            options = {key: item for key, item in group.items() if key != "param_names"}
+            self._visit(path, {**options, "params": known[1]}, seen.placement, False)
+
+    def names(self) -> tuple[list[Path], list[str]]:
+        """Of all tensors, batch by batch, and then of all values."""
+        paths: list[Path] = []
+        names: list[str] = []
+        for batch in self.batches:
+            paths += [batch.prefix + suffix for suffix in batch.suffixes]
+            names += _paths.names_below(batch.prefix, batch.suffixes)
+        paths += [plain.path for plain in self.values]
+        names += [_paths.name_of(plain.path) for plain in self.values]
+        _paths.separate(names, paths)
+        return paths, names
