@@ -69,6 +69,10 @@ class OptimizerRestore:
                 self._claims.refuse(
                     f"{self._name!r} has {found[0][0]!r} and {name!r} in one group, but they were saved with different options"
                 )
+        # A newer PyTorch may have one more option. Several mean another kind of optimizer.
+        lacking = sorted(self._seen.optimizer.defaults.keys() - options.keys())
+        for key in lacking if found and len(lacking) > 1 else ():
+            self._claims.miss(f"{self._name}.param_groups.{found[0][0]}.{key}")
         self._options.append((group, options))
         for parameter, name in zip(group["params"], names, strict=True):
             if name in self._groups:

@@ -24,12 +24,12 @@ def _byte_tensor(raw: bytes) -> Any:
 def _kind(generator: Any) -> str:
     if generator is random or isinstance(generator, random.Random):
         return "python"
-    if hasattr(generator, "bit_generator"):
-        return "numpy.Generator"
     if hasattr(generator, "manual_seed"):
         return "torch"
     if hasattr(generator, "get_state") and hasattr(generator, "seed"):
         return "numpy"
+    if hasattr(generator, "bit_generator"):
+        return "numpy.Generator"
     raise Error(f"{generator!r} is not a generator of Python, NumPy or PyTorch")
 
 
