@@ -49,9 +49,9 @@ class Decider {
     Time since;
     bool must_commit = false;
     bool awaits_fence = false;
-    bool gone = false;      // some rank has no slot for it
-    bool skipped = false;   // some rank never had one, and so compared nothing
-    bool compared = false;  // some rank hashed its replicated tensors
+    bool gone = false;     // some rank has no slot for it
+    bool skipped = false;  // some rank never had one, and so compared nothing
+    int comparers = 0;     // ranks that hashed their replicated tensors
     int offers = 0;
     int captures = 0;
     std::shared_ptr<const layout::Layout> layout;                     // once all have offered
@@ -113,7 +113,8 @@ class Decider {
   int misses_ = 0;  // targets in a row that a rank had already replaced
   std::optional<Time> last_write_;
   Time last_progress_;
-  std::optional<Error> broken_;  // a rank is gone, so nothing more can commit
+  std::optional<Error> suspect_;  // replicas differed, and no comparison has passed since
+  std::optional<Error> broken_;   // a rank is gone, so nothing more can commit
 
   Time now_;  // these two last for one call
   Effects out_;

@@ -5,7 +5,8 @@
 namespace ckpt::engine {
 
 std::size_t SlotBook::pins() const {
-  return static_cast<std::size_t>(std::ranges::count_if(slots_, &Slot::pinned));
+  return static_cast<std::size_t>(std::ranges::count_if(slots_, &Slot::pinned)) +
+         (reserved_ ? 1 : 0);
 }
 
 std::optional<SlotBook::Taken> SlotBook::take(bool must_commit) {
@@ -14,12 +15,14 @@ std::optional<SlotBook::Taken> SlotBook::take(bool must_commit) {
   const auto best = std::ranges::min_element(
       slots_, {}, [&](const Slot& slot) { return std::pair(is_busy(slot), slot.sequence); });
   if (is_busy(*best)) return std::nullopt;
+  reserved_ = must_commit;
   return Taken{static_cast<std::size_t>(best - slots_.begin()), std::exchange(*best, {}).sequence};
 }
 
 std::optional<wire::PinnedT> SlotBook::fill(Sequence sequence, std::optional<std::size_t> slot,
                                             bool must_commit) {
   newest_ = sequence;
+  reserved_ = false;
   if (slot) slots_[*slot] = {.sequence = sequence, .must_commit = must_commit};
   if (!early_ || early_->sequence > sequence) return std::nullopt;
   const wire::PinT request = *early_;

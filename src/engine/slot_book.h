@@ -50,6 +50,7 @@ class SlotBook {
   wire::PinnedT answer(const wire::PinT& request);
 
   std::vector<Slot> slots_;
+  bool reserved_ = false;  // a slot was taken for a save that must commit, and is not yet filled
   Sequence newest_ = 0;
   std::optional<wire::PinT> early_;
 };
