@@ -53,7 +53,8 @@ struct Options {
 };
 
 // The CUDA stream on which the trainer writes a device's tensors. A device that is not listed
-// uses the legacy default stream.
+// uses the legacy default stream. One given to save must live until the next save, restore or
+// close has returned. The per-thread default stream is not supported.
 struct Stream {
   int device = 0;
   void* handle = nullptr;  // a CUstream or cudaStream_t
@@ -108,7 +109,8 @@ class CKPT_API Ticket {
   // True if no slot was free, or a newer save took the slot before this one was written.
   [[nodiscard]] bool skipped() const;
   // Asks for the level and returns the step, this or a later one, that committed there. Without a
-  // timeout it waits for as long as the write makes progress.
+  // timeout it waits for as long as the write makes progress. If other ranks may save again
+  // meanwhile, and so replace this step, save it with `require`.
   Result<Step> wait(Level level = Level::kStore,
                     std::optional<std::chrono::milliseconds> timeout = {}) const;
   // As wait, but gives no step, rather than an error, when the time is up.

@@ -104,17 +104,19 @@ void Decider::on(int rank, const wire::CapturedT& message) {
     const auto& [first, other] = round.digests.try_emplace(digest.key(), hash, rank).first->second;
     if (first == hash) continue;
     send(kEveryone, wire::ReplanT());  // a new plan is compared until it passes
-    return abandon(
-        message.sequence,
+    suspect_ =
         fail(Code::kMismatch,
              "{} differs between rank {} and rank {}, though it is saved as a replica; "
              "mark it as per-rank or sharded if the ranks are meant to differ",
-             planning_.name_of(rank, digest.key()), std::min(rank, other), std::max(rank, other)));
+             planning_.name_of(rank, digest.key()), std::min(rank, other), std::max(rank, other));
+    return abandon(message.sequence, *suspect_);
   }
-  round.compared |= message.compared;
+  round.comparers += message.compared ? 1 : 0;
   if (++round.captures < config_.world_size) return;
   round.digests = {};
-  if (round.compared && !round.skipped && planning_.settled()) {
+  if (round.comparers == config_.world_size) suspect_.reset();
+  if (suspect_ && !round.skipped) return abandon(message.sequence, *suspect_);
+  if (round.comparers > 0 && !round.skipped && planning_.settled()) {
     send(kEveryone, wire::ComparedT{.sequence = message.sequence});
   }
   if (round.gone) rounds_.erase(found);

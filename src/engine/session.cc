@@ -132,9 +132,14 @@ Status Session::settle(Time deadline) {
 
 // ---- Saving ----
 
+Sequence Session::next_sequence() {
+  if (++sequence_ % static_cast<Sequence>(options_.compare_every) == 0) compare_since_ = sequence_;
+  return sequence_;
+}
+
 Result<std::shared_ptr<const CopyPlan>> Session::plan(Sequence sequence, const State& state) {
   if (keeper_->take_replan()) plans_.forget();
-  if (sequence % static_cast<Sequence>(options_.compare_every) == 0) compare_since_ = sequence;
+
   bool asked = false;
   auto plan = plans_.plan_for(state, [&](const layout::Holdings& items) {
     asked = true;
@@ -188,7 +193,7 @@ Result<std::shared_ptr<Receipt>> Session::save(Step step, const State& state,
   CKPT_TRY(check_usable());
   CKPT_TRY(check_level(request.level));
   CKPT_TRY(check_level(request.require));
-  const Sequence sequence = ++sequence_;
+  const Sequence sequence = next_sequence();
   // A step that retention would keep for good is not one to skip.
   const bool milestone = options_.keep_every > 0 && step % options_.keep_every == 0;
   wire::OfferT offer{
@@ -223,8 +228,8 @@ void Session::abandon(Step step, const std::string& reason) {
   const std::lock_guard lock(calls_);
   if (closed_) return;
   std::ignore = settle(Clock::now() + options_.timeout);  // the next save tries again
-  keeper_->offer({.sequence = ++sequence_, .step = step}, keeper_->own({Code::kInvalid, reason}), 0,
-                 nullptr);
+  keeper_->offer({.sequence = next_sequence(), .step = step},
+                 keeper_->own({Code::kInvalid, reason}), 0, nullptr);
   keeper_->with_ledger([&](Ledger& ledger) { ledger.report(sequence_); });
 }
 

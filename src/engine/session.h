@@ -57,6 +57,7 @@ class Session : public std::enable_shared_from_this<Session> {
   };
 
   [[nodiscard]] Status check_usable() const;
+  Sequence next_sequence();
   Current current();
   void fence_quietly(const Current& save) const;
   Status settle(Time deadline);

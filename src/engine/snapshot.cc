@@ -43,6 +43,14 @@ void Snapshot::end_task(const Status& status) {
   changed_.notify_all();
 }
 
+// The trainer may go on to change tensors that are still being copied.
+Error Snapshot::spoil(const Error& error) {
+  const std::lock_guard lock(mutex_);
+  if (tasks_ > 0 && status_) status_ = error;
+  changed_.notify_all();
+  return error;
+}
+
 void Snapshot::fill(std::size_t chunk) {
   const CopyPlan& plan = *order_.plan;
   device::fill_blocks(plan.regions, order_.memory->pages.data(), plan.cuts[chunk],
@@ -167,12 +175,13 @@ Status Snapshot::find_changes(Workers& workers, std::span<const Stream> streams,
 Status Snapshot::fence(Workers& workers, std::optional<std::span<const Stream>> streams,
                        Time deadline) {
   const std::span<const Stream> trainer = streams.value_or(order_.streams);
-  if (lazy_ && !lazy_->finish(deadline)) return too_slow();
+  if (lazy_ && !lazy_->finish(deadline)) return spoil(too_slow());
   // Waiting on a stream covers only what is already queued on it.
   Status held = download_ ? download_->queue_until(order_.plan->assignment.bytes) : Status();
   if (download_) {
     if (Status led = order_.plan->streams.lead(trainer); held) held = std::move(led);
   }
+  if (!held) spoil(held.error());
   CKPT_TRY(find_changes(workers, trainer, deadline));
   return held;
 }

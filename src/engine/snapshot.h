@@ -56,6 +56,7 @@ class Snapshot : public std::enable_shared_from_this<Snapshot> {
   void pace(Workers& workers);
   Result<std::vector<Hash>> hash_lazy(Workers& workers, Time deadline);
   Status find_changes(Workers& workers, std::span<const Stream> streams, Time deadline);
+  Error spoil(const Error& error);
   void begin_tasks(std::size_t count);
   void end_task(const Status& status);
 
