@@ -1,0 +1,67 @@
+"""Trains a language model with FSDP2 and saves every step. Run it again and it carries on.
+
+torchrun --nproc-per-node 2 -m demo_run.train runs/a --steps 40
+"""
+
+import argparse
+import os
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import ckpt
+from demo_run import models
+
+
+def train(args: argparse.Namespace) -> None:
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    torch.manual_seed(0)
+    model, blocks, text = models.load(args.model)
+    mesh = init_device_mesh("cpu", (ranks,))
+    for module in (*blocks, model):
+        fully_shard(module, mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda done: min((done + 1) / 5, (5 / (done + 1)) ** 0.5)
+    )
+    torch.manual_seed(1 + rank)  # each rank has its own batches and dropout
+
+    state = {"model": model, "optim": optimizer, "sched": scheduler, "rng": ckpt.RNG()}
+    with ckpt.Checkpointer(args.root, keep=3) as cp:
+        done = cp.restore(state) or 0
+        if not done and args.branch_from:
+            done = cp.restore(state, source=args.branch_from) or 0
+            cp.save(done, state).wait()
+        print(f"rank {rank} pid {os.getpid()} restored {done}\n", end="", flush=True)
+
+        for step in range(done + 1, args.steps + 1):
+            loss = models.loss_on_random_batch(model, text, args.batch)
+            loss.backward()
+            optimizer.step()  # first waits for what is left of the last save's copy
+            scheduler.step()
+            optimizer.zero_grad()
+
+            ticket = cp.save(step, state)  # returns before the weights are copied
+            if step == 1:
+                ticket.wait()  # optional: learn now whether the disk works
+
+            mean = loss.detach() / ranks
+            dist.all_reduce(mean)
+            if rank == 0:
+                print(f"step {step} loss {mean.item()!r}\n", end="", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("root", help="the run's checkpoint directory")
+    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--batch", type=int, default=8, help="sequences per rank and step")
+    parser.add_argument("--lr", type=float, default=3e-3)
+    parser.add_argument("--model", help="a Hugging Face model; default: a small GPT")
+    parser.add_argument("--branch-from", help="start from the latest step of this other run")
+    arguments = parser.parse_args()
+    dist.init_process_group("gloo")
+    train(arguments)
+    dist.destroy_process_group()
