@@ -1,0 +1,109 @@
+"""Measures ckpt beside torch.save, safetensors, DCP and the machine's limits, in one run.
+
+All sides sync their files and directory, and get the same number of threads where they take one.
+Every byte changes between saves, and restored bytes are checked. Sides take turns within each
+repeat. Exits with 1 if a restore gives wrong bytes, but not for a missed target.
+"""
+
+import argparse
+import json
+import os
+import platform
+import sys
+import tempfile
+import textwrap
+import warnings
+from pathlib import Path
+
+import torch
+
+import ckpt
+from benchmark import disk, files, memory, sides, stall
+from benchmark.report import Report
+from benchmark.settings import Settings
+from benchmark.workload import WrongBytesError
+
+SECTIONS = {
+    "stall": stall.run,
+    "disk": disk.run_large,
+    "small": disk.run_small,
+    "memory": memory.run,
+}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="tools/bench", description=__doc__)
+    cores = len(os.sched_getaffinity(0))
+    parser.add_argument("--quick", action="store_true", help="tiny sizes, to check that it runs")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample here")
+    parser.add_argument("--dir", type=Path, help="a directory on the disk to measure (10 GiB free)")
+    parser.add_argument("--only", choices=SECTIONS, action="append", help="can be repeated")
+    parser.add_argument("--repeats", type=int, default=3, metavar="N", help="default: 3")
+    parser.add_argument(
+        "--threads", type=int, default=min(cores, 8), metavar="N", help="default: cores, up to 8"
+    )
+    args = parser.parse_args()
+    if min(args.repeats, args.threads) < 1:
+        parser.error("--repeats and --threads must be at least 1")
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda: PyTorch finds no CUDA device")
+    if args.json and not args.json.parent.is_dir():
+        parser.error(f"--json: {args.json.parent} is not a directory")
+    return args
+
+
+def start_report(settings: Settings) -> Report:
+    processor = platform.machine()
+    for line in Path("/proc/cpuinfo").read_text().splitlines():
+        if line.startswith("model name"):
+            processor = line.partition(":")[2].strip()
+    report = Report(
+        {
+            "ckpt": ckpt.__version__,
+            "torch": str(torch.__version__),
+            "processor": processor,
+            "device": "cpu" if settings.device == "cpu" else torch.cuda.get_device_name(),
+            "file system": files.file_system(settings.folder),
+            "threads": settings.threads,
+            "repeats": settings.repeats,
+            "quick": settings.quick,
+        }
+    )
+    if settings.quick:
+        report.note("--quick uses tiny sizes, so its ratios say nothing about the targets.")
+    if not sides.HAVE_SAFETENSORS:
+        report.note("safetensors was not measured: it is not installed.")
+    if not sides.HAVE_STAGER:
+        report.note("The reused stager was not measured: this PyTorch has no DefaultStager.")
+    return report
+
+
+def main() -> int:
+    args = parse_arguments()
+    warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")
+    torch.set_num_threads(args.threads)
+    parent = Path(args.dir or os.environ.get("CKPT_CACHE") or tempfile.gettempdir()).resolve()
+    parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="bench-", dir=parent) as folder:
+        settings = Settings(Path(folder), args.device, args.threads, args.repeats, args.quick)
+        report = start_report(settings)
+        print(", ".join(f"{key}: {value}" for key, value in report.machine.items()), flush=True)
+        try:
+            for name, section in SECTIONS.items():
+                if name in (args.only or SECTIONS):
+                    section(settings, report)
+        except (WrongBytesError, ckpt.Error) as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 1
+    print("\nTargets, as ratios within this run", *report.targets.values(), sep="\n")
+    print(f"\nAll {report.restores_checked} restores gave the bytes that were saved.")
+    for note in report.notes:
+        print(textwrap.fill(note, 100))
+    if args.json:
+        args.json.write_text(json.dumps(report.as_json(), indent=2) + "\n")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

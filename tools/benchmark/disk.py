@@ -1,0 +1,113 @@
+"""Saving to disk, synced, and restoring from it: few large tensors, and many small ones."""
+
+import contextlib
+from dataclasses import dataclass
+
+from benchmark import files, limits, sides
+from benchmark.report import Report, Table, Target, ratio_of
+from benchmark.settings import Settings, Size
+from benchmark.sides import Side
+from benchmark.workload import Tensors, tensors, timed
+
+FIO = "limit: fio"
+
+
+@dataclass
+class Tables:
+    save: Table
+    cold: Table
+    warm: Table
+
+
+def _save(side: Side, data: Tensors) -> float | None:
+    side.clear()
+    data.change()
+    durable = False
+
+    def save() -> None:
+        nonlocal durable
+        side.start(data.state)
+        side.fence()
+        durable = side.finish()
+
+    seconds = timed(side.settings.device, save)
+    return seconds if durable else None
+
+
+def _restore(side: Side, data: Tensors, report: Report) -> float:
+    targets = data.blank_targets()
+    seconds = timed(side.settings.device, lambda: side.restore(targets))
+    data.check_targets(data.version, side.name)
+    report.restores_checked += 1
+    return seconds
+
+
+def _fio(settings: Settings, tables: Tables, report: Report) -> None:
+    try:
+        for block, depth in limits.FIO_SETTINGS:
+            write, read = limits.fio(settings, block, depth)
+            tables.save.add(f"{FIO}, {depth} x {block} direct, new file", write)
+            tables.cold.add(f"{FIO}, {depth} x {block} direct", read)
+    except limits.FioError as error:
+        report.note(f"The disk's limits were not measured: {error}.")
+
+
+def _measure(settings: Settings, report: Report, size: Size, *, large: bool) -> Tables:
+    data = tensors(size, settings.device)
+    tables = Tables(
+        Table(f"Save to disk, synced; {size}", size.bytes),
+        Table(f"Restore in place, page cache dropped; {size}", size.bytes),
+        Table(f"Restore in place again, page cache left alone; {size}", size.bytes),
+    )
+    with contextlib.ExitStack() as stack:
+        ours = sides.Ckpt(settings)
+        everyone: list[Side] = [ours, sides.TorchSave(settings), sides.Dcp(settings)]
+        if sides.HAVE_SAFETENSORS:
+            everyone.insert(2, sides.Safetensors(settings))
+        if large and sides.HAVE_STAGER:
+            everyone.append(sides.DcpAsync(settings, sides.DCP_REUSED))
+        for side in everyone:
+            stack.callback(side.close)
+            # Only the sides that keep buffers or plans between saves have anything to warm up.
+            if isinstance(side, sides.Ckpt | sides.DcpAsync):
+                tables.save.add(f"first save: {side.name}", _save(side, data))
+        _save(ours, data)
+        for _ in range(settings.repeats):
+            if large:
+                _fio(settings, tables, report)
+            for side in everyone:
+                seconds = _save(side, data)
+                tables.save.add(side.name, seconds)
+                if seconds is None:
+                    continue
+                files.drop_cache(side.folder)
+                tables.cold.add(side.loader, _restore(side, data, report))
+                if large:
+                    tables.warm.add(side.loader, _restore(side, data, report))
+    return tables
+
+
+def _speed_target(name: str, table: Table, other: str, goal: float, skipped: int) -> Target:
+    ratio = ratio_of(table.best(other), table.best(sides.CKPT))
+    return Target(name, ratio, goal, at_most=False, skipped=skipped)
+
+
+def run_large(settings: Settings, report: Report) -> None:
+    tables = _measure(settings, report, settings.large, large=True)
+    report.show(save=tables.save, cold_restore=tables.cold, warm_restore=tables.warm)
+    skipped = tables.save.rows[sides.CKPT].skipped
+    report.targets.update(
+        save=_speed_target("speed to disk / fio's write", tables.save, FIO, 0.85, skipped),
+        restore=_speed_target("cold restore speed / fio's read", tables.cold, FIO, 0.85, skipped),
+    )
+
+
+def run_small(settings: Settings, report: Report) -> None:
+    tables = _measure(settings, report, settings.small, large=False)
+    report.show(small_save=tables.save, small_restore=tables.cold)
+    skipped = tables.save.rows[sides.CKPT].skipped
+    name = f"{settings.small.tensors:,} small tensors: {{}} speed / DCP's"
+    report.targets.update(
+        small_save=_speed_target(name.format("save"), tables.save, "dcp", 10, skipped),
+        small_restore=_speed_target(name.format("cold restore"), tables.cold, "dcp", 10, skipped),
+    )

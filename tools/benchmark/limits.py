@@ -1,0 +1,77 @@
+"""What the machine can do: copying memory, and direct disk I/O as fio measures it."""
+
+import ctypes
+import json
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from benchmark import files
+from benchmark.settings import Settings
+from benchmark.workload import Tensors, timed
+
+# Block size and queue depth. The better one is the limit.
+FIO_SETTINGS = (("1M", 32), ("4M", 8))
+
+
+class Memcpy:
+    """Copies the tensors into one host buffer, whose pages are already there."""
+
+    def __init__(self, settings: Settings, data: Tensors) -> None:
+        self._settings = settings
+        on_gpu = settings.device != "cpu"
+        self.name = "copy to pinned host memory" if on_gpu else "memcpy"
+        sources = list(data.state.values())
+        buffer = torch.zeros(len(sources), sources[0].numel(), pin_memory=on_gpu)
+        self._pairs = list(zip(buffer, sources))
+
+    def _copy_share(self, thread: int) -> None:
+        for target, source in self._pairs[thread :: self._settings.threads]:
+            ctypes.memmove(target.data_ptr(), source.data_ptr(), source.nbytes)
+
+    def _copy(self) -> None:
+        if self._settings.device == "cpu":
+            with ThreadPoolExecutor(self._settings.threads) as pool:
+                list(pool.map(self._copy_share, range(self._settings.threads)))
+        else:
+            for target, source in self._pairs:
+                target.copy_(source, non_blocking=True)
+
+    def seconds(self) -> float:
+        return timed(self._settings.device, self._copy)
+
+
+class FioError(Exception):
+    pass
+
+
+def fio(settings: Settings, block: str, depth: int) -> tuple[float, float]:
+    """Seconds to write and sync a new file as large as the large state, and to read it back."""
+    if not shutil.which("fio"):
+        raise FioError("fio is not installed")
+
+    def run(direction: str, *extra: str) -> float:
+        job = ["--name=limit", "--filename=fio.data", f"--size={settings.large.bytes}", *extra]
+        engine = ["--ioengine=io_uring", "--direct=1", f"--bs={block}", f"--iodepth={depth}"]
+        done = subprocess.run(
+            ["fio", "--output-format=json", *job, f"--rw={direction}", *engine],
+            cwd=settings.folder,
+            capture_output=True,
+            text=True,
+            timeout=600,
+        )
+        if done.returncode != 0:
+            reason = (done.stderr or done.stdout).strip().partition("\n")[0]
+            raise FioError(f"fio cannot use io_uring with O_DIRECT here: {reason}")
+        result = json.loads(done.stdout[done.stdout.index("{") :])["jobs"][0][direction]
+        if result["io_bytes"] != settings.large.bytes:
+            raise FioError(f"fio moved {result['io_bytes']} of {settings.large.bytes} bytes")
+        return max(int(result["runtime"]), 1) / 1000
+
+    try:
+        return run("write", "--end_fsync=1"), run("read")
+    finally:
+        (settings.folder / "fio.data").unlink(missing_ok=True)
+        files.settle(settings.folder)

@@ -1,0 +1,44 @@
+"""What a run measures with."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+KIB, MIB = 1 << 10, 1 << 20
+
+
+@dataclass(frozen=True)
+class Size:
+    tensors: int
+    tensor_bytes: int
+
+    @property
+    def bytes(self) -> int:
+        return self.tensors * self.tensor_bytes
+
+    def __str__(self) -> str:
+        return f"{round(self.bytes / MIB, 1):,g} MiB in {self.tensors:,} tensors"
+
+
+@dataclass(frozen=True)
+class Settings:
+    folder: Path
+    device: str
+    threads: int
+    repeats: int
+    quick: bool
+
+    @property
+    def large(self) -> Size:
+        return Size(16, 512 * KIB) if self.quick else Size(256, 4 * MIB)
+
+    @property
+    def small(self) -> Size:
+        return Size(50 if self.quick else 10_000, 16 * KIB)
+
+    @property
+    def memory(self) -> Size:
+        return Size(8, 128 * KIB) if self.quick else Size(64, 2 * MIB)
+
+    @property
+    def memory_saves(self) -> int:
+        return 50 if self.quick else 500

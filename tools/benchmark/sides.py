@@ -1,0 +1,180 @@
+"""ckpt and its peers behind one interface. A finished save has synced its files and directory."""
+
+import importlib
+import importlib.util
+import re
+import shutil
+import subprocess
+from abc import ABC, abstractmethod
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import staging, state_dict_loader, state_dict_saver
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+
+import ckpt
+from benchmark import files
+from benchmark.settings import Settings
+from benchmark.workload import State
+
+CKPT = "ckpt"
+DCP = "dcp.save"
+DCP_ASYNC = "dcp.async_save, default"
+DCP_REUSED = "dcp.async_save, reused stager"
+DCP_BACKGROUND = "dcp.async_save, staging in a thread"
+
+HAVE_SAFETENSORS = importlib.util.find_spec("safetensors") is not None
+HAVE_STAGER = hasattr(staging, "DefaultStager")
+
+
+class Side(ABC):
+    def __init__(self, name: str, settings: Settings, loader: str = "") -> None:
+        self.name = name
+        self.loader = loader or name
+        self.settings = settings
+        self.folder = settings.folder / re.sub(r"\W+", "-", name)
+        self.folder.mkdir()
+
+    @abstractmethod
+    def start(self, state: State) -> None:
+        """The call that the training loop makes."""
+
+    def fence(self) -> None:
+        """Returns when the state may change again."""
+        return None
+
+    def finish(self) -> bool:
+        """Returns when the save is durable, or False if it was skipped."""
+        return True
+
+    @abstractmethod
+    def restore(self, state: State) -> None:
+        """Fills the tensors in place, from the last save."""
+
+    def clear(self) -> None:
+        """Deletes earlier saves, and waits for that to end."""
+        files.empty(self.folder)
+
+    def close(self) -> None:
+        shutil.rmtree(self.folder)
+        files.settle(self.settings.folder)
+
+
+class Ckpt(Side):
+    def __init__(self, settings: Settings, name: str = CKPT, lazy: bool | None = True) -> None:
+        super().__init__(name, settings)
+        # With no `keep`, nothing is deleted in the background of another side's turn.
+        self._checkpointer = ckpt.Checkpointer(self.folder, threads=settings.threads)
+        self._lazy = lazy
+        self._step = 0
+
+    def start(self, state: State) -> None:
+        self._step += 1
+        self._ticket = self._checkpointer.save(self._step, state, lazy=self._lazy)
+
+    def fence(self) -> None:
+        self._checkpointer.fence()
+
+    def finish(self) -> bool:
+        if self._ticket.skipped:
+            return False
+        return self._ticket.wait() == self._step and not self._ticket.skipped
+
+    def restore(self, state: State) -> None:
+        self._checkpointer.restore(state, step=self._step)
+
+    def clear(self) -> None:
+        if shutil.which("ckpt"):
+            command = ["ckpt", "gc", "--keep=1", str(self.folder)]
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL, timeout=600)
+        files.settle(self.folder)
+
+    def close(self) -> None:
+        self._checkpointer.close()
+        super().close()
+
+
+class TorchSave(Side):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__("torch.save", settings, "torch.load")
+        self._path = self.folder / "state.pt"
+
+    def start(self, state: State) -> None:
+        torch.save(state, self._path)
+        files.fsync(self._path, self.folder)
+
+    def restore(self, state: State) -> None:
+        # Mapping the file spares it a second copy in fresh memory.
+        saved = torch.load(self._path, map_location="cpu", mmap=True, weights_only=True)
+        for name, tensor in state.items():
+            tensor.copy_(saved[name])
+
+
+class Safetensors(Side):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__("safetensors", settings)
+        self._path = self.folder / "state.safetensors"
+        self._library = importlib.import_module("safetensors.torch")
+
+    def start(self, state: State) -> None:
+        self._library.save_file(state, self._path)
+        files.fsync(self._path, self.folder)
+
+    def restore(self, state: State) -> None:
+        saved = self._library.load_file(self._path)
+        for name, tensor in state.items():
+            tensor.copy_(saved[name])
+
+
+class Dcp(Side):
+    def __init__(self, settings: Settings, name: str = DCP, loader: str = "dcp.load") -> None:
+        super().__init__(name, settings, loader)
+
+    def _writer(self) -> FileSystemWriter:
+        return FileSystemWriter(self.folder, sync_files=True, thread_count=self.settings.threads)
+
+    def start(self, state: State) -> None:
+        state_dict_saver.save(state, storage_writer=self._writer())
+
+    def finish(self) -> bool:
+        files.fsync(self.folder)
+        return True
+
+    def restore(self, state: State) -> None:
+        state_dict_loader.load(state, storage_reader=FileSystemReader(self.folder))
+
+
+class DcpAsync(Dcp):
+    """`name` chooses how it stages: DCP_ASYNC, DCP_REUSED or DCP_BACKGROUND."""
+
+    def __init__(self, settings: Settings, name: str) -> None:
+        super().__init__(settings, name, "dcp.load of async_save")
+        self._options: dict[str, Any] = {}
+        if name != DCP_ASYNC:
+            on_gpu = settings.device != "cpu"
+            options = staging.StagingOptions(
+                use_pinned_memory=on_gpu,
+                use_shared_memory=False,
+                use_async_staging=name == DCP_BACKGROUND,
+                use_non_blocking_copy=on_gpu,
+            )
+            self._options["async_stager"] = staging.DefaultStager(options)
+
+    def start(self, state: State) -> None:
+        self._pending: Any = state_dict_saver.async_save(
+            state, storage_writer=self._writer(), **self._options
+        )
+
+    def fence(self) -> None:
+        if not isinstance(self._pending, Future):
+            self._pending.staging_completion.result()
+
+    def finish(self) -> bool:
+        getattr(self._pending, "upload_completion", self._pending).result()
+        return super().finish()
+
+    def close(self) -> None:
+        for stager in self._options.values():
+            stager.close()
+        super().close()
