@@ -199,7 +199,7 @@ build() {
   esac
   export CKPT_BUILD=$CKPT_WORK/$kind
   if [[ ${2:-} == --no-tests ]]; then
-    targets=(src/libckpt.so tools/cli/ckpt)
+    targets=(src/libckpt.so.0 tools/cli/ckpt)
     grep -qs -- -Dtests=true "$CKPT_BUILD/ckpt-options" || tests=false
     ensure_tools
   else
