@@ -86,7 +86,9 @@ _choose_python() {
 }
 _choose_python
 
-_pip_install() { "$PYTHON" -m pip install --quiet --disable-pip-version-check "$@" >&2; }
+_pip_install() {
+  PIP_ROOT_USER_ACTION=ignore "$PYTHON" -m pip install --quiet --disable-pip-version-check "$@" >&2
+}
 
 # --system-site-packages would miss the packages of a Python that is itself a venv.
 _extend_python() {
