@@ -15,6 +15,18 @@ using Json = nlohmann::ordered_json;
 // How long a command waits for a store that makes no progress.
 inline constexpr Millis kTimeout = std::chrono::minutes(10);
 
+// A run that is saving can remove a step between a command's listing it and opening it.
+inline constexpr int kTries = 20;
+
+// Calls `action` again for as long as it fails with kNotFound, up to kTries times.
+template <typename Action>
+auto with_retries(Action action) {
+  auto result = action();
+  for (int tries = 1; result.code() == Code::kNotFound && tries < kTries; ++tries)
+    result = action();
+  return result;
+}
+
 struct Arguments {
   std::string root;
   std::optional<Step> step;

@@ -2,6 +2,7 @@
 #include <openssl/evp.h>
 
 #include <array>
+#include <unordered_map>
 
 #include "base/pages.h"
 #include "codec/frame.h"
@@ -97,16 +98,24 @@ class Digests {
   std::vector<std::string*> ends_;  // where the digest goes, for the last view of a tensor
 };
 
-void add_tensor(const layout::Entry& entry, const std::string& sha256, Json& tensors,
-                std::vector<Row>& rows) {
+// Over all entries of a name: a per-rank tensor has one for each shape that ranks gave it.
+std::unordered_map<std::string_view, std::size_t> count_pieces(const layout::Layout& layout) {
+  std::unordered_map<std::string_view, std::size_t> counts;
+  for (const layout::Entry& entry : layout.entries) counts[entry.name] += entry.pieces.size();
+  return counts;
+}
+
+void add_tensor(const layout::Entry& entry, std::size_t pieces, const std::string& sha256,
+                Json& tensors, std::vector<Row>& rows) {
   const std::uint64_t bytes = bytes_of(entry.shape, entry.dtype);
   Json tensor = {{"dtype", dtype_name(entry.dtype)},
                  {"shape", entry.shape},
                  {"bytes", bytes},
                  {"placement", placement_text(entry.placement)},
-                 {"pieces", entry.pieces.size()}};
+                 {"pieces", pieces}};
   std::string stored = placement_text(entry.placement);
-  if (entry.placement != Placement::kReplicated) stored += fmt::format(" x{}", entry.pieces.size());
+  if (entry.placement != Placement::kReplicated) stored += fmt::format(" x{}", pieces);
+  if (pieces != entry.pieces.size()) stored += ", shapes differ";
   if (!entry.tied_to.empty()) {
     tensor["tied_to"] = entry.tied_to;
     stored = "tied to " + entry.tied_to;
@@ -127,6 +136,7 @@ Result<Report> inspect(const Arguments& arguments) {
   if (arguments.sha256) {
     CKPT_LET(digests, Digests(Source(catalog)).run());
   }
+  const auto pieces = count_pieces(step->layout());
   Json tensors = Json::object();
   Json values = Json::object();
   std::vector<Row> tensor_rows = {
@@ -135,7 +145,7 @@ Result<Report> inspect(const Arguments& arguments) {
   for (std::size_t index = 0; index < digests.size(); ++index) {
     const layout::Entry& entry = *catalog->listings()[index].entry;
     if (entry.is_tensor) {
-      add_tensor(entry, digests[index], tensors, tensor_rows);
+      add_tensor(entry, pieces.at(entry.name), digests[index], tensors, tensor_rows);
       continue;
     }
     CKPT_LET(const Value value, catalog->value(index));

@@ -12,7 +12,11 @@ Result<Report> list(store::Store& store) {
   std::vector<Row> rows = {{"STEP", "SIZE", "RANKS", "ATTEMPT", "SAVED", "NOTE"}};
   for (const codec::StepId& id : steps) {
     const Result<codec::Manifest> manifest = codec::read_manifest(store, id);
-    if (manifest.code() == Code::kNotFound) continue;  // collected just now
+    if (manifest.code() == Code::kNotFound) {
+      // The latest step goes only for a later one, which this listing lacks.
+      if (id == steps.back()) return manifest.error();
+      continue;
+    }
     Json step = {{"step", id.step},
                  {"bytes", manifest ? manifest->bytes() : 0},
                  {"attempt", id.generation.attempt},
@@ -41,7 +45,8 @@ Result<Report> list(store::Store& store) {
 
 Result<Report> ls(const Arguments& arguments) {
   CKPT_LET(const auto store, store::open_store(arguments.root));
-  return with_deadline(kTimeout, "listing the run", [store] { return list(*store); });
+  return with_deadline(kTimeout, "listing the run",
+                       [store] { return with_retries([&] { return list(*store); }); });
 }
 
 }  // namespace ckpt::cli

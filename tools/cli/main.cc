@@ -1,5 +1,8 @@
 // The ckpt program. Exit 0: fine; 1: missing, damaged or failed; 2: wrong usage.
+#include <fmt/format.h>
+
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <charconv>
 #include <iostream>
 
@@ -26,6 +29,25 @@ CLI::Option* add_number(CLI::App& app, const std::string& name, std::optional<Nu
     into = number;
   };
   return app.add_option_function<std::string>(name, parse, help)->type_name("N");
+}
+
+int complain(const std::string& message, bool json, int exit_code) {
+  std::cerr << "ckpt: " << message << '\n';
+  if (json) std::cout << json_text({{"ok", false}, {"error", message}}, 2) << '\n';
+  return exit_code;
+}
+
+std::string usage_problem(const CLI::App& app, const CLI::ParseError& error) {
+  if (const std::vector<CLI::App*> given = app.get_subcommands(); !given.empty()) {
+    return fmt::format("{}; see `ckpt {} --help`", printable(error.what()), given[0]->get_name());
+  }
+  std::vector<std::string> names;
+  for (const CLI::App* sub : app.get_subcommands({})) names.push_back(sub->get_name());
+  const std::vector<std::string> rest = app.remaining();
+  return fmt::format(
+      "{}; the commands are {}",
+      rest.empty() ? "a command is needed" : "there is no command " + in_quotes(rest[0]),
+      fmt::join(names, ", "));
 }
 
 int run(int argc, char** argv) {
@@ -76,22 +98,16 @@ int run(int argc, char** argv) {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() == 0) return app.exit(error);
-    const bool unknown = app.get_subcommands().empty() && !app.remaining().empty();
-    std::cerr << "ckpt: "
-              << (unknown ? "there is no command " + in_quotes(app.remaining()[0])
-                          : printable(error.what()))
-              << "\nRun with --help for the usage.\n";
-    return kWrongUsage;
+    // Parsing may have stopped before it set the flag.
+    json = std::count(argv + 1, argv + argc, std::string_view("--json")) > 0;
+    return complain(usage_problem(app, error), json, kWrongUsage);
   }
 
   const Result<Report> report = chosen(arguments);
-  if (!report) {
-    std::cerr << "ckpt: " << report.error().message << '\n';
-    if (json) std::cout << json_text({{"ok", false}, {"error", report.error().message}}, 2) << '\n';
-    return kFailed;
-  }
+  if (!report) return complain(report.error().message, json, kFailed);
   std::cout << (json ? json_text(report->json, 2) + "\n" : report->text) << std::flush;
-  return report->fine && std::cout ? 0 : kFailed;
+  if (!std::cout) return complain("cannot write to standard output", false, kFailed);
+  return report->fine ? 0 : kFailed;
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "output.h"
 
 #include <fmt/chrono.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
@@ -13,10 +14,16 @@ std::size_t columns_of(std::string_view text) {
       std::ranges::count_if(text, [](char c) { return (c & 0xc0) != 0x80; }));
 }
 
-std::string hex_of(std::string_view bytes) {
-  std::string out;
-  for (const char byte : bytes) out += fmt::format("{:02x}", static_cast<unsigned char>(byte));
-  return out;
+// A number if it fits 64 bits, and otherwise hexadecimal text.
+Json json_of_big(const Value::BigInt& number) {
+  std::vector<unsigned char> digits = {0};  // room for a carry
+  for (const char digit : number.digits) digits.push_back(static_cast<unsigned char>(digit));
+  // A negative number is stored as one less than its magnitude.
+  for (auto digit = digits.rbegin(); number.negative && ++*digit == 0;) ++digit;
+  std::string hex = fmt::format("{:02x}", fmt::join(digits, ""));
+  hex.erase(0, std::min(hex.find_first_not_of('0'), hex.size() - 1));
+  if (!number.negative && hex.size() <= 16) return std::stoull(hex, nullptr, 16);
+  return (number.negative ? "-0x" : "0x") + hex;
 }
 
 struct ToJson {
@@ -27,9 +34,7 @@ struct ToJson {
   Json operator()(double number) const {
     return std::isfinite(number) ? Json(number) : Json(fmt::format("{}", number));
   }
-  Json operator()(const Value::BigInt& number) const {
-    return (number.negative ? "-1-0x" : "0x") + hex_of(number.digits);
-  }
+  Json operator()(const Value::BigInt& number) const { return json_of_big(number); }
   Json operator()(const Value::Bytes& bytes) const {
     return fmt::format("<{} bytes>", bytes.data.size());
   }

@@ -47,29 +47,25 @@ std::vector<Step> numbers_of(const std::vector<codec::StepId>& ids) {
 }
 
 Result<Report> collect(const std::shared_ptr<store::Store>& store, const Arguments& arguments) {
-  Result<codec::Retention> retention = retention_for(*store, arguments);
-  // A run that is saving may just have replaced its latest step.
-  for (int tries = 1; retention.code() == Code::kNotFound && tries < 20; ++tries) {
-    retention = retention_for(*store, arguments);
-  }
-  CKPT_TRY(retention);
+  CKPT_LET(const codec::Retention retention,
+           with_retries([&] { return retention_for(*store, arguments); }));
   engine::Collector collector(store, arguments.dry_run);
-  CKPT_LET(const engine::Expiry expiry, collector.expire(*retention));
+  CKPT_LET(const engine::Expiry expiry, collector.expire(retention));
   CKPT_LET(const engine::Sweep sweep, collector.sweep());
   const std::vector<Step> removed = numbers_of(expiry.removed);
   const std::vector<Step> in_use = numbers_of(expiry.in_use);
   Report report{.json = {{"dry_run", arguments.dry_run},
-                         {"keep", retention->keep},
-                         {"keep_every", retention->keep_every},
+                         {"keep", retention.keep},
+                         {"keep_every", retention.keep_every},
                          {"removed", removed},
                          {"in_use", in_use},
                          {"files", sweep.objects},
                          {"bytes", sweep.bytes}}};
-  report.text =
-      fmt::format("{} {}{} and {} of {}\n", arguments.dry_run ? "would remove" : "removed",
-                  count_text(removed.size(), "step"),
-                  removed.empty() ? "" : fmt::format(" ({})", fmt::join(removed, ", ")),
-                  count_text(sweep.objects, "file"), bytes_text(sweep.bytes));
+  report.text = fmt::format("{} {}{} and {} ({})\n", arguments.dry_run ? "would remove" : "removed",
+                            count_text(removed.size(), "step"),
+                            removed.empty() ? "" : fmt::format(" ({})", fmt::join(removed, ", ")),
+                            count_text(sweep.objects, "file"), bytes_text(sweep.bytes));
+  if (removed.empty() && sweep.objects == 0) report.text = "nothing to remove\n";
   if (!in_use.empty())
     report.text += fmt::format("left while being read: {}\n", fmt::join(in_use, ", "));
   return report;
@@ -79,8 +75,9 @@ Result<Report> collect(const std::shared_ptr<store::Store>& store, const Argumen
 
 Result<Report> pin(const Arguments& arguments) {
   CKPT_LET(const auto store, store::open_store(arguments.root));
-  return with_deadline(kTimeout, "pinning",
-                       [store, arguments] { return set_pin(*store, arguments); });
+  return with_deadline(kTimeout, "pinning", [store, arguments] {
+    return with_retries([&] { return set_pin(*store, arguments); });
+  });
 }
 
 Result<Report> gc(const Arguments& arguments) {

@@ -33,7 +33,6 @@ Status verify_step(const std::shared_ptr<store::Store>& store, const codec::Step
 }  // namespace
 
 Result<Report> verify(const Arguments& arguments) {
-  constexpr int kTries = 20;
   CKPT_LET(const auto store, store::open_store(arguments.root));
   Report report{.json = {{"ok", true}, {"step", nullptr}, {"steps", Json::array()}}};
   for (int tries = 0; tries < kTries && report.text.empty(); ++tries) {
