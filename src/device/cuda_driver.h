@@ -17,6 +17,7 @@
   X(cuThreadExchangeStreamCaptureMode, 10010) \
   X(cuStreamCreate, 2000)                     \
   X(cuStreamDestroy, 4000)                    \
+  X(cuStreamSynchronize, 2000)                \
   X(cuStreamWaitEvent, 3020)                  \
   X(cuEventCreate, 2000)                      \
   X(cuEventRecord, 2000)                      \

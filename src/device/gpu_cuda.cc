@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <limits>
 #include <vector>
 
@@ -86,8 +87,14 @@ class CudaStream final : public SideStream {
   Status lead(void* stream) override { return order(stream_, static_cast<CUstream>(stream)); }
 
   Status finish() override {
-    CKPT_LET(const std::unique_ptr<Event> end, mark());
-    return end->wait();
+    const Result<std::unique_ptr<Event>> end = mark();
+    Status status = end ? (*end)->wait() : end.error();
+    if (!status) {
+      // Copies may still be running. This spins, but needs no event.
+      const InContext current(context_);
+      cuda_.cuStreamSynchronize(stream_);
+    }
+    return status;
   }
 
   Status finish_device() override {

@@ -52,8 +52,11 @@ Status Streams::lead(std::span<const Stream> trainer) const {
 }
 
 Status Streams::finish() const {
-  for (const auto& [device, stream] : streams_) CKPT_TRY(stream->finish());
-  return {};
+  Status first_failure;
+  for (const auto& [device, stream] : streams_) {
+    if (Status status = stream->finish(); first_failure) first_failure = std::move(status);
+  }
+  return first_failure;
 }
 
 Status Streams::finish_devices() const {
