@@ -1,0 +1,199 @@
+"""PyTorch on a real GPU. The "cuda" cases skip without one, and "cpu" runs the same bodies."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import ckpt
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a real GPU")
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+
+
+def keep_busy(device, cycles=50_000_000):
+    """Makes the current stream lag behind the host."""
+    if device == "cuda":
+        torch.cuda._sleep(cycles)
+
+
+def raw(tensor):
+    if hasattr(tensor, "full_tensor"):
+        tensor = tensor.full_tensor()
+    dense = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+    return dense.reshape(-1).view(torch.uint8).numpy().tobytes()
+
+
+class Trainer:
+    def __init__(self, device, seed, mesh=None, **adam):
+        torch.manual_seed(seed)
+        self.device = device
+        # On a GPU, the state takes several batches of copies.
+        self.width = 2048 if device == "cuda" else 16
+        self.model = nn.Sequential(
+            nn.Linear(self.width, self.width),
+            nn.BatchNorm1d(self.width),
+            nn.Dropout(0.2),
+            nn.Linear(self.width, self.width),
+        ).to(device)
+        if mesh is not None:
+            fully_shard(self.model[0], mesh=mesh)
+            fully_shard(self.model, mesh=mesh)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-2, **adam)
+        self.state = {"model": self.model, "optim": self.optimizer, "rng": ckpt.RNG()}
+
+    def step(self):
+        """Gives the loss as a tensor, so that the host does not wait for the device."""
+        loss = self.model(torch.randn(8, self.width, device=self.device)).square().mean()
+        loss.backward()
+        keep_busy(self.device)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.detach()
+
+    def outcome(self, losses):
+        return [raw(tensor) for tensor in (*losses, *self.model.state_dict().values())]
+
+
+def check_exact_resume(root, device, **options):
+    """Each resumed step was overwritten by training while it was being saved."""
+    steps = 5
+    unbroken = Trainer(device, 0, **options)
+    losses = [unbroken.step() for _ in range(steps)]
+
+    saving = Trainer(device, 0, **options)
+    seen = []
+    with ckpt.Checkpointer(root) as cp:
+        for step in range(1, steps + 1):
+            seen.append(saving.step())
+            cp.save(step, saving.state, require="store")
+    assert saving.outcome(seen) == unbroken.outcome(losses)
+
+    for done in (1, 3):
+        resumed = Trainer(device, 99, **options)
+        with ckpt.Checkpointer(root) as cp:
+            assert cp.restore(resumed.state, step=done) == done
+        rest = [resumed.step() for _ in range(done, steps)]
+        assert resumed.outcome(rest) == unbroken.outcome(losses[done:])
+
+
+@on_each_device
+@pytest.mark.parametrize("kind", ["fused", "foreach"])
+def test_a_run_saved_lazily_every_step_resumes_exactly(tmp_path, device, kind):
+    check_exact_resume(tmp_path, device, **{kind: True})
+
+
+@on_each_device
+def test_fsdp2_on_one_rank_resumes_exactly(tmp_path, device, monkeypatch):
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        monkeypatch.setenv(name, "lo")
+    dist.init_process_group(
+        "nccl" if device == "cuda" else "gloo",
+        init_method=f"file://{tmp_path}/rendezvous",
+        rank=0,
+        world_size=1,
+    )
+    try:
+        check_exact_resume(tmp_path / "run", device, mesh=init_device_mesh(device, (1,)))
+    finally:
+        dist.destroy_process_group()
+
+
+@needs_gpu
+def test_a_run_on_a_side_stream_resumes_exactly(tmp_path):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        check_exact_resume(tmp_path, "cuda", fused=True)
+
+
+@needs_gpu
+def test_a_run_with_expandable_segments_resumes_exactly(tmp_path):
+    # The allocator reads its settings once, so this takes a process of its own.
+    script = """
+import sys, torch, test_cuda
+test_cuda.check_exact_resume(sys.argv[1], "cuda", fused=True)
+assert any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
+"""
+    subprocess.run(
+        [sys.executable, "-c", script, tmp_path],
+        cwd=Path(__file__).parent,
+        env={**os.environ, "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"},
+        check=True,
+        timeout=300,
+    )
+
+
+@on_each_device
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_save_holds_earlier_kernels_and_no_later_ones(tmp_path, device, lazy):
+    weight = torch.zeros(1 << 25 if device == "cuda" else 1024, device=device)
+    with ckpt.Checkpointer(tmp_path) as cp:
+        for step in (1, 2, 3):
+            keep_busy(device)
+            weight.fill_(step)
+            cp.save(step, {"w": weight}, lazy=lazy, require="store")
+            if lazy:
+                cp.fence()
+            weight.fill_(-1)
+    for step in (1, 2, 3):
+        assert bool((ckpt.load(tmp_path, step=step)["w"] == step).all())
+
+
+@needs_gpu
+def test_save_and_fence_do_not_wait_for_the_stream(tmp_path):
+    state = {"w": torch.ones(1 << 20, device="cuda")}
+    with ckpt.Checkpointer(tmp_path) as cp:
+        cp.save(1, state, lazy=True).wait()
+        keep_busy("cuda", 10_000_000_000)  # seconds, on any GPU
+        cp.save(2, state, lazy=True)
+        cp.fence()
+        assert not torch.cuda.current_stream().query()
+
+
+@on_each_device
+def test_the_devices_random_numbers_repeat_after_a_restore(tmp_path, device):
+    torch.rand(3, device=device)
+    with ckpt.Checkpointer(tmp_path) as cp:
+        cp.save(1, {"rng": ckpt.RNG()})
+        first = raw(torch.rand(100, device=device))
+        assert raw(torch.rand(100, device=device)) != first
+        cp.restore({"rng": ckpt.RNG()})
+    assert raw(torch.rand(100, device=device)) == first
+
+
+@on_each_device
+@pytest.mark.parametrize("name", ["bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "int64"])
+def test_every_bit_of_a_dtype_and_its_views_survives(tmp_path, device, name):
+    def views(memory):
+        a, b, c = memory.to(device).view(getattr(torch, name))
+        return {"whole": a, "transposed": b.t(), "columns": c[:, 1::3]}
+
+    shape = (3, 40, 64)
+    saved = views(torch.randint(256, shape, dtype=torch.uint8))
+    restored = views(torch.zeros(shape, dtype=torch.uint8))
+    with ckpt.Checkpointer(tmp_path) as cp:
+        cp.save(1, saved)
+        assert cp.restore(restored) == 1
+    loaded = ckpt.load(tmp_path)
+    for key, tensor in saved.items():
+        assert loaded[key].dtype == tensor.dtype
+        assert raw(restored[key]) == raw(loaded[key]) == raw(tensor)
+
+
+@on_each_device
+def test_check_names_a_tensor_written_before_the_fence(tmp_path, device):
+    state = {name: torch.zeros(1024, device=device) for name in ("steady", "changed")}
+    with ckpt.Checkpointer(tmp_path, check=True) as cp:
+        cp.save(1, state, lazy=True)
+        keep_busy(device)
+        state["changed"][-1:].fill_(1)
+        with pytest.raises(ckpt.Error, match="changed'") as caught:
+            cp.fence()
+    assert caught.value.code == "modified"
+    assert "steady" not in str(caught.value)
