@@ -1,0 +1,26 @@
+gtest_dep = [dependency('gtest', main: true), dependency('gmock')]
+
+host_tests = executable(
+  'host_tests',
+  'base/base_test.cc',
+  'client/restore_test.cc',
+  'client/save_test.cc',
+  'client/state_test.cc',
+  'codec/format_test.cc',
+  'engine/decider_test.cc',
+  'engine/durability_test.cc',
+  'engine/simulation_test.cc',
+  'layout/layout_test.cc',
+  'net/link_test.cc',
+  'store/store_test.cc',
+  'support/support.cc',
+  dependencies: [core_dep, gtest_dep],
+  # Optimising the tests' own code would take far longer than running it.
+  override_options: ['optimization=0'],
+)
+test('host', host_tests, timeout: 900)
+
+c_api_test = executable('c_api_test', 'client/c_api_test.c', dependencies: ckpt_dep)
+test('c_api', c_api_test, timeout: 300)
+
+subdir('device')
