@@ -101,9 +101,9 @@ class Committer::Work {
   std::deque<Job> jobs_;
 };
 
-Committer::Committer(std::shared_ptr<store::Store> store, const Claim& claim,
+Committer::Committer(const std::shared_ptr<store::Store>& store, const Claim& claim,
                      codec::Retention retention, std::function<void(Status)> published)
-    : work_(std::make_shared<Work>(std::move(store), claim, retention, std::move(published))),
+    : work_(std::make_shared<Work>(store, claim, retention, std::move(published))),
       thread_("ckpt-commit", [work = work_] { work->run(); }) {}
 
 void Committer::publish(Publish request) { work_->add(std::move(request)); }

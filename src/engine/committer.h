@@ -13,8 +13,8 @@ namespace ckpt::engine {
 class Committer {
  public:
   // `published` is called on that thread, perhaps after this object is gone.
-  Committer(std::shared_ptr<store::Store> store, const Claim& claim, codec::Retention retention,
-            std::function<void(Status)> published);
+  Committer(const std::shared_ptr<store::Store>& store, const Claim& claim,
+            codec::Retention retention, std::function<void(Status)> published);
 
   void publish(Publish request);
   void discard(codec::Generation generation);

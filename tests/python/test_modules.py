@@ -102,12 +102,12 @@ def test_groups_that_cannot_be_matched_are_refused(tmp_path):
     optimizer = model.optimizer()
     state = {"model": model, "optim": optimizer, "sched": optim.lr_scheduler.StepLR(optimizer, 1)}
     save(tmp_path, state)
-    for optimizer, cause in (
+    for other, cause in (
         (model.optimizer(reordered=True), "'sched' knows them only by position"),
         (optim.Adam(model.parameters()), "saved with different options"),
         (optim.SGD([{"params": g["params"]} for g in optimizer.param_groups]), "momentum"),
     ):
-        state |= {"optim": optimizer, "sched": optim.lr_scheduler.StepLR(optimizer, 1)}
+        state |= {"optim": other, "sched": optim.lr_scheduler.StepLR(other, 1)}
         with pytest.raises(ckpt.Error, match=cause):
             restore(tmp_path, state)
 

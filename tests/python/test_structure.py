@@ -120,6 +120,24 @@ def test_any_object_with_state_dict_gets_its_state_and_new_tensors(tmp_path):
     assert (fresh.steps, fresh.mean.tolist(), fresh.scale) == (4, [0, 1, 2], 8)
 
 
+class Queue:
+    def __init__(self, *items):
+        self.items = list(items)
+
+    def state_dict(self):
+        return {"items": self.items}
+
+    def load_state_dict(self, state):
+        self.items.clear()
+        self.items += state["items"]
+
+
+def test_an_object_is_never_loaded_from_its_own_containers(tmp_path):
+    save(tmp_path, {"queue": Queue(1, 2)})
+    restore(tmp_path, {"queue": (queue := Queue())})
+    assert queue.items == [1, 2]
+
+
 def test_an_object_that_the_state_forgot_is_an_error(tmp_path):
     save(tmp_path, {"scaler": torch.amp.GradScaler("cpu"), "rng": ckpt.RNG(), "epoch": 3})
     with pytest.raises(ckpt.Error) as caught:
@@ -143,7 +161,7 @@ def test_all_generators_continue_where_they_were(tmp_path):
 
     def draw():
         mine = extra[0].gauss(0, 1), extra[1].normal(), torch.rand(1, generator=extra[2]).item()
-        return random.gauss(0, 1), np.random.normal(), torch.randn(1).item(), mine  # noqa: NPY002
+        return random.gauss(0, 1), np.random.normal(), torch.randn(1).item(), mine
 
     draw()
     save(tmp_path, {"rng": ckpt.RNG(*extra)})

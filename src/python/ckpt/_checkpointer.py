@@ -30,7 +30,7 @@ _SLICE_MS = 100
 
 
 class Ticket:
-    """Follows one save. It can be ignored: a failure is then raised by a later save, or by close."""
+    """Follows one save. If it is ignored, a failure is raised by a later save, or by close."""
 
     __module__ = "ckpt"
 
@@ -210,7 +210,8 @@ class Checkpointer:
         if not devices:
             return ()
         current = sys.modules["torch"].cuda.current_stream
-        return (_native.Stream * len(devices))(*((current(d).cuda_stream, d) for d in devices))
+        streams = [_native.Stream(current(device).cuda_stream, device) for device in devices]
+        return (_native.Stream * len(streams))(*streams)
 
     def save(
         self,

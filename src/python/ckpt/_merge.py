@@ -1,15 +1,37 @@
 """Puts a saved plain value in the place of a live one, keeping the caller's containers."""
 
+import copy
 import enum
 from collections import deque
 from collections.abc import MutableMapping
 from typing import Any
+
+from ckpt._walk import has_state_dict
 
 
 def rebuild_tuple(like: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
     if hasattr(like, "_fields") and len(like) == len(items):
         return type(like)(*items)
     return tuple(items)
+
+
+def detached(value: Any) -> Any:
+    """A copy of the containers in `value`, around the same tensors and objects.
+
+    An object's state_dict() may hand out its own containers, and its load_state_dict() may clear
+    those before it reads its argument.
+    """
+    if has_state_dict(value):
+        return value
+    if isinstance(value, MutableMapping):
+        twin = copy.copy(value) if isinstance(value, dict) else {}
+        for key, item in value.items():
+            twin[key] = detached(item)
+        return twin
+    if isinstance(value, list | tuple):
+        items = list(map(detached, value))
+        return items if isinstance(value, list) else rebuild_tuple(value, items)
+    return copy.copy(value) if isinstance(value, set | deque | bytearray) else value
 
 
 class Merger:

@@ -8,7 +8,7 @@ from typing import Any
 from ckpt import _paths
 from ckpt._claims import Claims
 from ckpt._markers import PerRank
-from ckpt._merge import Merger, rebuild_tuple
+from ckpt._merge import Merger, detached, rebuild_tuple
 from ckpt._paths import OBJECT, Path, Position
 from ckpt._restore_optimizer import OptimizerRestore
 from ckpt._rng import RNG
@@ -138,7 +138,7 @@ class Binding:
     def _module(self, path: Path, live: Any, saved: Node) -> Finish:
         state = self._walk.modules[path]
         inner = {
-            name: self._bind((*path, OBJECT, name), item, saved.children.get(name), True)
+            name: self._bind((*path, OBJECT, name), detached(item), saved.children.get(name), True)
             for name, item in state.others.items()
         }
 
@@ -159,7 +159,7 @@ class Binding:
                 )
 
     def _object(self, path: Path, live: Any, saved: Node | None) -> Finish | None:
-        state = self._walk.objects[path][1]
+        state = detached(self._walk.objects[path][1])
         inner = self._bind((*path, OBJECT), state, saved, growing=True)
         if inner is None and not is_tensor(state):
             return None
@@ -222,13 +222,15 @@ class Binding:
 
 
 def _update(live: Any, changed: dict[Any, Any], added: dict[Any, Any]) -> Any:
+    changed = {key: item for key, item in changed.items() if live[key] is not item}
+    if not changed and not added:
+        return live
     target = list(live) if isinstance(live, tuple) else live
     for key, item in changed.items():
-        if target[key] is not item:
-            target[key] = item
+        target[key] = item
     if isinstance(live, Mapping):
         for key, item in added.items():
             target[key] = item
     else:
-        target += added.values()
+        target.extend(added.values())
     return rebuild_tuple(live, target) if isinstance(live, tuple) else live

@@ -67,7 +67,8 @@ class OptimizerRestore:
         for name, other in found[1:]:
             if _comparable(other) != _comparable(options):
                 self._claims.refuse(
-                    f"{self._name!r} has {found[0][0]!r} and {name!r} in one group, but they were saved with different options"
+                    f"{self._name!r} has {found[0][0]!r} and {name!r} in one group, but they "
+                    "were saved with different options"
                 )
         # A newer PyTorch may have one more option. Several mean another kind of optimizer.
         lacking = sorted(self._seen.optimizer.defaults.keys() - options.keys())
@@ -108,16 +109,17 @@ class OptimizerRestore:
                 if entry.placement == PER_RANK and is_dtensor(parameter) and entry.shape
                 else entry.shape
             )
-            # A parameter in the state has its own shape checked. One known only by position may be another.
+            # A parameter that the state lacks may not be the one that was saved.
             if (
                 owner is None
                 and len(shape) == len(logical)
                 and any(a not in (1, b) for a, b in zip(shape, logical, strict=True))
             ):
                 self._claims.refuse(
-                    f"{entry.name!r} has the shape {list(shape)}, but its parameter has {list(logical)}"
+                    f"{entry.name!r} has the shape {list(shape)}, but its parameter has "
+                    f"{list(logical)}"
                 )
-            # Tensors that are there are reused, which needs no more memory and keeps CUDA graphs valid.
+            # Reusing what is there needs no more memory, and keeps CUDA graphs valid.
             tensor = live.get(key) if entry.path[-2] == name else None
             wanted = (
                 torch_dtype(dtype),

@@ -23,10 +23,12 @@ def is_dtensor(value: Any) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
-@functools.cache
-def is_torch_type(kind: type) -> bool:
+def _is_torch_type(kind: type) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and issubclass(kind, torch.Tensor)
+
+
+is_torch_type: Callable[[type], bool] = functools.lru_cache(1024)(_is_torch_type)
 
 
 @functools.cache
@@ -154,7 +156,7 @@ class Views:
 
     def _torch(self, tensor: Any) -> Any:
         torch = sys.modules["torch"]
-        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # type: ignore[attr-defined]
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             kind = type(tensor).__qualname__
             raise Error(
                 f"a {kind} has no memory of its own; save the tensors inside it", "unsupported"

@@ -80,7 +80,7 @@ def is_plain(value: Any, depth: int = 0) -> bool:
 
 
 class Walk:
-    """`lazy` is None to copy lazily only what optimizers change, or else holds for all bare tensors."""
+    """`lazy` is as for Checkpointer.save."""
 
     def __init__(self, state: Any, memory: Memory, lazy: bool | None = None) -> None:
         self.batches: list[Batch] = []
@@ -94,7 +94,7 @@ class Walk:
         self._module_placements: dict[Path, int] = {}
         if not isinstance(state, Mapping):
             raise Error(
-                f'the state must be a dict, such as {{"model": model}}, not a {type(state).__name__}'
+                f'the state must be a dict like {{"model": model}}, not a {type(state).__name__}'
             )
         self._container((), state, REPLICATED, bool(lazy))
         self._finish()

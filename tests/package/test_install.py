@@ -1,0 +1,36 @@
+"""pip installs a package that works on its own, here as the build without CUDA headers."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PROGRAM = """
+import ckpt
+with ckpt.Checkpointer("run") as cp:
+    cp.save(7, {"n": 1})
+print(ckpt.__file__, ckpt.load("run"))
+"""
+
+
+def test_pip_installs_the_module_its_library_and_the_command(tmp_path):
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in ("PYTHONPATH", "CKPT_LIBRARY")
+    }
+
+    def run(*command):
+        options = {"cwd": tmp_path, "env": environment, "text": True, "timeout": 580}
+        return subprocess.run(command, stdout=subprocess.PIPE, check=True, **options).stdout
+
+    run(sys.executable, "-m", "venv", "venv")
+    # Not optimising halves the time of the build.
+    settings = ["-Dcuda=disabled", "-Doptimization=0"]
+    flags = [f"--config-settings=setup-args={setting}" for setting in settings]
+    run("venv/bin/pip", "install", *flags, ROOT)
+    output = run("venv/bin/python", "-c", PROGRAM)
+    assert output.startswith(str(tmp_path / "venv"))
+    assert output.endswith("{'n': 1}\n")
+    assert run("venv/bin/ckpt", "verify", "run").startswith("step 7: ok")
