@@ -104,6 +104,7 @@ void Decider::on(int rank, const wire::CapturedT& message) {
     const auto& [first, other] = round.digests.try_emplace(digest.key(), hash, rank).first->second;
     if (first == hash) continue;
     send(kEveryone, wire::ReplanT());  // a new plan is compared until it passes
+    suspect_since_ = std::max(suspect_since_, message.sequence);
     suspect_ =
         fail(Code::kMismatch,
              "{} differs between rank {} and rank {}, though it is saved as a replica; "
@@ -114,9 +115,11 @@ void Decider::on(int rank, const wire::CapturedT& message) {
   round.comparers += message.compared ? 1 : 0;
   if (++round.captures < config_.world_size) return;
   round.digests = {};
-  if (round.comparers == config_.world_size) suspect_.reset();
-  if (suspect_ && !round.skipped) return abandon(message.sequence, *suspect_);
-  if (round.comparers > 0 && !round.skipped && planning_.settled()) {
+  if (suspect_ && message.sequence > suspect_since_ && !round.skipped) {
+    if (round.comparers < config_.world_size) return abandon(message.sequence, *suspect_);
+    suspect_.reset();
+  }
+  if (!suspect_ && round.comparers > 0 && !round.skipped && planning_.settled()) {
     send(kEveryone, wire::ComparedT{.sequence = message.sequence});
   }
   if (round.gone) rounds_.erase(found);

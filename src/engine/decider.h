@@ -114,7 +114,8 @@ class Decider {
   std::optional<Time> last_write_;
   Time last_progress_;
   std::optional<Error> suspect_;  // replicas differed, and no comparison has passed since
-  std::optional<Error> broken_;   // a rank is gone, so nothing more can commit
+  Sequence suspect_since_ = 0;
+  std::optional<Error> broken_;  // a rank is gone, so nothing more can commit
 
   Time now_;  // these two last for one call
   Effects out_;
