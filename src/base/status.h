@@ -27,9 +27,9 @@ inline Error with_context(std::string_view context, const Error& error) {
 #define CKPT_JOIN(a, b) CKPT_JOIN_EXPANDED(a, b)
 
 // Returns the error of a failed Result.
-#define CKPT_TRY(expression)                                     \
-  do {                                                           \
-    if (auto tried = (expression); !tried) return tried.error(); \
+#define CKPT_TRY(expression)                                            \
+  do {                                                                  \
+    if (const auto& tried = (expression); !tried) return tried.error(); \
   } while (false)
 
 // As CKPT_TRY, and moves the value into `target`, which may be a declaration.

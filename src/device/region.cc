@@ -102,8 +102,8 @@ Status upload(SideStream& stream, std::byte* to, const std::byte* from, const Pa
   Pattern{pattern.run_bytes, gather}.for_each(
       0, packed.size(), [&](const Rows& rows) { copy_rows(packed.data(), from, rows); });
   finish_copies();
-  const Status queued = queue_upload(stream, to, packed.data(),
-                                     Pattern::of(send, pattern.run_bytes, Pattern::Lead::kTo));
+  Status queued = queue_upload(stream, to, packed.data(),
+                               Pattern::of(send, pattern.run_bytes, Pattern::Lead::kTo));
   CKPT_TRY(stream.finish());  // before `packed` goes
   return queued;
 }

@@ -72,10 +72,11 @@ class Host {
     for (const net::Arrival& arrival : link_->poll(mailbox_->descriptor(), timeout)) {
       if (peers_[arrival.rank] == Peer::kGone) continue;
       Result<net::Message> message = net::decode_message(arrival.bytes.value_or(""));
-      if (!message) log_warning(fmt::format("rank {}: {}", arrival.rank, message.error().message));
+      const bool sound = static_cast<bool>(message);
+      if (!sound) log_warning(fmt::format("rank {}: {}", arrival.rank, message.error().message));
       const Event event =
-          message ? Event(Received{arrival.rank, *std::move(message)}) : Lost{arrival.rank};
-      peers_[arrival.rank] = !message || is_bye(event) ? Peer::kGone : Peer::kPresent;
+          sound ? Event(Received{arrival.rank, *std::move(message)}) : Lost{arrival.rank};
+      peers_[arrival.rank] = sound && !is_bye(event) ? Peer::kPresent : Peer::kGone;
       handle(event);
     }
   }
@@ -118,7 +119,7 @@ class Host {
 
 // Any other rank. Gives the reason why it ended.
 Error be_guest(net::Link& link, Millis timeout, Mailbox& mailbox, Keeper& keeper) {
-  const Error lost{Code::kPeerLost, "rank 0 died, or its connection failed"};
+  Error lost{Code::kPeerLost, "rank 0 died, or its connection failed"};
   Time heard = Clock::now();
   bool cut_off = false;
   while (true) {

@@ -33,11 +33,11 @@ void Planning::reach(int rank, Sequence sequence, const Status& status, Effects&
   reached_[rank] = std::max(reached_[rank], sequence);
   while (!waiting_.empty() && waiting_.begin()->second.reached == ranks_.size()) {
     auto ready = waiting_.extract(waiting_.begin());
-    resolve(ready.key(), std::move(ready.mapped()), out);
+    resolve(ready.key(), ready.mapped(), out);
   }
 }
 
-void Planning::resolve(Sequence sequence, Waiting waiting, Effects& out) {
+void Planning::resolve(Sequence sequence, Waiting& waiting, Effects& out) {
   if (const auto failed = failures_.find(sequence); failed != failures_.end()) {
     return refuse(sequence, waiting, failed->second, out);
   }

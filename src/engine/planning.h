@@ -37,7 +37,7 @@ class Planning {
     std::size_t reached = 0;
     std::map<int, layout::Holdings> described;
   };
-  void resolve(Sequence sequence, Waiting waiting, Effects& out);
+  void resolve(Sequence sequence, Waiting& waiting, Effects& out);
   static void refuse(Sequence sequence, const Waiting& waiting, const Error& error, Effects& out);
 
   std::vector<layout::RankPlan> ranks_;
