@@ -29,7 +29,7 @@ bool Batch::finish(Time deadline) {
 struct Workers::Queue {
   std::mutex mutex;
   std::condition_variable changed;
-  std::deque<std::shared_ptr<Batch>> batches;
+  std::deque<std::pair<std::shared_ptr<Batch>, Time>> batches;
   bool stopping = false;
 
   void serve() {
@@ -37,11 +37,12 @@ struct Workers::Queue {
     while (true) {
       changed.wait(lock, [this] { return stopping || !batches.empty(); });
       if (batches.empty()) return;
-      const std::shared_ptr<Batch> batch = batches.front();
+      const auto [batch, not_before] = batches.front();
       lock.unlock();
+      std::this_thread::sleep_until(not_before);
       batch->help();
       lock.lock();
-      if (!batches.empty() && batches.front() == batch) batches.pop_front();
+      if (!batches.empty() && batches.front().first == batch) batches.pop_front();
     }
   }
 };
@@ -62,12 +63,13 @@ Workers::~Workers() {
   for (Thread& thread : threads_) thread.join_until(deadline);
 }
 
-std::shared_ptr<Batch> Workers::start(std::size_t count, std::function<void(std::size_t)> task) {
+std::shared_ptr<Batch> Workers::start(std::size_t count, std::function<void(std::size_t)> task,
+                                      Time not_before) {
   auto batch = std::make_shared<Batch>(count, std::move(task));
   if (count == 0) return batch;
   {
     const std::lock_guard lock(queue_->mutex);
-    queue_->batches.push_back(batch);
+    queue_->batches.emplace_back(batch, not_before);
   }
   if (count == 1) {
     queue_->changed.notify_one();

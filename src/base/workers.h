@@ -40,7 +40,9 @@ class Workers {
   Workers& operator=(const Workers&) = delete;
   ~Workers();
 
-  std::shared_ptr<Batch> start(std::size_t count, std::function<void(std::size_t)> task);
+  // The threads hold back until `not_before`; a caller that helps does not.
+  std::shared_ptr<Batch> start(std::size_t count, std::function<void(std::size_t)> task,
+                               Time not_before = {});
 
  private:
   struct Queue;

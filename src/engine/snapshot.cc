@@ -10,6 +10,10 @@ namespace {
 // Waking a worker costs more than this many chunks.
 constexpr std::size_t kInlineTasks = 1;
 
+// With no core to spare, a worker that began at once could take the trainer's for a whole time
+// slice while save still holds its locks.
+constexpr std::chrono::microseconds kHeadStart{500};
+
 Error too_slow() { return {Code::kTimeout, "copying the state did not finish in time"}; }
 
 }  // namespace
@@ -74,14 +78,15 @@ void Snapshot::compare(const Replica& replica) {
 }
 
 std::shared_ptr<Batch> Snapshot::run(Workers& workers, std::size_t first_chunk,
-                                     std::size_t end_chunk, std::span<const Replica> replicas) {
+                                     std::size_t end_chunk, std::span<const Replica> replicas,
+                                     Time not_before) {
   const std::size_t chunks = end_chunk - first_chunk;
   const std::size_t count = chunks + (order_.compare ? replicas.size() : 0);
   const auto task = [self = shared_from_this(), first_chunk, chunks, replicas](std::size_t i) {
     i < chunks ? self->fill(first_chunk + i) : self->compare(replicas[i - chunks]);
   };
   begin_tasks(count);
-  if (count > kInlineTasks || count > chunks) return workers.start(count, task);
+  if (count > kInlineTasks || count > chunks) return workers.start(count, task, not_before);
   auto batch = std::make_shared<Batch>(count, task);
   batch->help();
   return batch;
@@ -126,7 +131,8 @@ Status Snapshot::start(const std::shared_ptr<Workers>& workers, Time deadline) {
              ->finish(deadline)) {
       return too_slow();
     }
-    lazy_ = run(*workers, plan.first_host_chunk, plan.first_eager_chunk, plan.lazy_replicas);
+    lazy_ = run(*workers, plan.first_host_chunk, plan.first_eager_chunk, plan.lazy_replicas,
+                Clock::now() + kHeadStart);
     return {};
   };
   Status status = begin();

@@ -50,7 +50,7 @@ class Snapshot : public std::enable_shared_from_this<Snapshot> {
 
  private:
   std::shared_ptr<Batch> run(Workers& workers, std::size_t first_chunk, std::size_t end_chunk,
-                             std::span<const Replica> replicas);
+                             std::span<const Replica> replicas, Time not_before = {});
   void fill(std::size_t chunk);
   void compare(const Replica& replica);
   void pace(Workers& workers);

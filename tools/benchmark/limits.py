@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import os
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -58,6 +59,8 @@ def fio(settings: Settings, block: str, depth: int) -> tuple[float, float]:
         done = subprocess.run(
             ["fio", "--output-format=json", *job, f"--rw={direction}", *engine],
             cwd=settings.folder,
+            # Huge pages, as ckpt's buffers have. They can double fio's rate.
+            env=os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"},
             capture_output=True,
             text=True,
             timeout=600,

@@ -1,5 +1,6 @@
 """A state as libckpt takes it, kept from save to save for as long as it fits."""
 
+import itertools
 import weakref
 from typing import Any
 
@@ -12,7 +13,7 @@ from ckpt._walk import Walk
 
 def _signature(walk: Walk) -> Any:
     """Equal for walks with the same names, forms and addresses. None if it cannot be told."""
-    tensors = [tensor for batch in walk.batches for tensor in batch.tensors]
+    tensors = list(itertools.chain.from_iterable(batch.tensors for batch in walk.batches))
     try:
         forms = fingerprint(tensors)
     except (RuntimeError, ValueError, AttributeError):  # an odd tensor, which Views will name
