@@ -312,9 +312,11 @@ void Decider::expire_rounds(Time cutoff) {
     const std::vector<Sequence>& reached = all_offered ? captured_ : offered_;
     const auto late =
         ranks_where(reached.size(), [&](int rank) { return reached[rank] < sequence; });
-    abandon(sequence,
-            fail(Code::kTimeout, "{} did not {} within {}", ranks_text(late),
-                 all_offered ? "finish copying" : "call save", duration_text(config_.timeout)));
+    const char* hint =
+        all_offered ? "" : "; if it waits on a ticket while others save again, use `require`";
+    abandon(sequence, fail(Code::kTimeout, "{} did not {} within {}{}", ranks_text(late),
+                           all_offered ? "finish copying" : "call save",
+                           duration_text(config_.timeout), hint));
   }
 }
 

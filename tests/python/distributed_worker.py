@@ -212,6 +212,15 @@ def factored_state_is_sharded_like_its_parameter(root):
     resumes_exactly(root, "fsdp", Factored)
 
 
+class OwnAdam(optim.Adam):
+    def state_dict(self):
+        return super().state_dict()
+
+
+def an_optimizer_with_its_own_state_dict_resumes_sharded(root):
+    resumes_exactly(root, "fsdp", OwnAdam)
+
+
 def per_rank_state_returns_to_its_owner(root):
     rank = dist.get_rank()
     torch.manual_seed(rank)

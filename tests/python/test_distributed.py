@@ -15,6 +15,7 @@ SCENES = {
     4: [
         *(("resumes_exactly", layout) for layout in LAYOUTS),
         ("factored_state_is_sharded_like_its_parameter",),
+        ("an_optimizer_with_its_own_state_dict_resumes_sharded",),
         *(("restores_from_every_layout", layout) for layout in LAYOUTS),
         ("placements_match_full_tensor",),
         ("a_forward_without_backward_does_not_confuse_the_plan",),

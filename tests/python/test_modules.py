@@ -243,3 +243,63 @@ def test_a_module_and_its_state_dict_are_interchangeable(tmp_path):
     into = small_model(2).state_dict()
     restore(tmp_path / "b", {"model": into})
     assert frozen(into) == frozen(model)
+
+
+def test_parameters_are_named_through_a_state_dict_too(tmp_path):
+    model, other = Three(0), Three(1)
+    optimizer, fresh = model.optimizer(), other.optimizer(reordered=True)
+    model.train_steps(optimizer, [1, 2])
+    save(tmp_path, {"model": model.state_dict(), "optim": optimizer})
+    restore(tmp_path, {"model": other, "optim": fresh})
+    assert frozen(fresh.state[other.retired]) == frozen(optimizer.state[model.retired])
+
+
+def test_a_parameters_name_does_not_depend_on_the_rest_of_the_state(tmp_path):
+    a, b = nn.Linear(2, 2), nn.Linear(2, 2)
+    both = nn.Sequential(a, b)
+    save(tmp_path / "a", {"a": a, "b": b, "optim": optim.Adagrad(a.parameters())})
+    assert set(ckpt.load(tmp_path / "a")["optim"]["state"]) == {"a.weight", "a.bias"}
+    with pytest.raises(ckpt.Error, match=r"'optim.state.b.weight' is in the state"):
+        restore(tmp_path / "a", {"a": a, "b": b, "optim": optim.Adagrad(b.parameters())})
+    save(tmp_path / "b", {"a": a, "model": both, "optim": optim.Adagrad(both.parameters())})
+    assert set(ckpt.load(tmp_path / "b")["optim"]["state"]) == set(both.state_dict())
+
+
+def test_groups_and_schedulers_that_start_out_sharing_a_tensor_rate_resume(tmp_path):
+    def make():
+        model = Three(0)
+        optimizer = optim.Adam([{"params": p} for p in model.parameters()], lr=torch.tensor(0.1))
+        phases = [optim.lr_scheduler.StepLR(optimizer, 1, gamma) for gamma in (0.5, 0.9)]
+        scheduler = optim.lr_scheduler.SequentialLR(optimizer, phases, [2])
+        return {"model": model, "optim": optimizer, "sched": scheduler}
+
+    state, fresh = make(), make()
+    for step in range(4):
+        state["model"].train_steps(state["optim"], [step])
+        state["sched"].step()
+    state["optim"].param_groups[1]["lr"] = torch.tensor(0.25)
+    save(tmp_path, state)
+    with torch.inference_mode():
+        restore(tmp_path, fresh)
+    for each in (state, fresh):
+        each["model"].train_steps(each["optim"], [4])
+    assert frozen([fresh["model"], fresh["optim"]]) == frozen([state["model"], state["optim"]])
+
+
+def test_modules_and_optimizers_without_state_keep_their_places(tmp_path):
+    def make():
+        layers = [nn.ReLU(), nn.Linear(1, 1)]
+        return {"layers": layers, "optim": optim.Adam(layers[1].parameters())}
+
+    save(tmp_path, make())
+    loaded = ckpt.load(tmp_path)
+    assert [set(layer) for layer in loaded["layers"]] == [set(), {"weight", "bias"}]
+    assert loaded["optim"]["state"] == {}
+    assert restore(tmp_path, make()).step == 1
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_torchscript_module_saves_and_restores(tmp_path):
+    save(tmp_path, {"model": torch.jit.script(small_model(0))})
+    restore(tmp_path, {"model": (fresh := torch.jit.script(small_model(1)))})
+    assert frozen(fresh) == frozen(small_model(0))

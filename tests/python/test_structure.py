@@ -193,3 +193,50 @@ def test_a_record_of_an_unknown_type_stays_inert(tmp_path):
     record = ckpt.Record("os.system", ("echo",))
     save(tmp_path, {"r": record})
     assert ckpt.load(tmp_path)["r"] == record
+
+
+class Holder:
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def test_an_object_gets_exactly_what_was_saved_even_without_strict(tmp_path):
+    save(tmp_path, {"o": Holder({"pending": {"b": 2}})})
+    restore(tmp_path, {"o": (holder := Holder({"pending": {"a": 1, "b": 0}}))}, strict=False)
+    assert holder.state == {"pending": {"b": 2}}
+
+
+def test_an_objects_constants_and_placeholders_are_not_written_to(tmp_path):
+    saved = {"total": torch.ones(1), "count": torch.full((1,), 2.0), "seen": torch.arange(3)}
+    save(tmp_path, {"o": Holder(saved)})
+    zero = torch.zeros(1)
+    holder = Holder({"total": zero, "count": zero, "seen": torch.empty(0)})
+    restore(tmp_path, {"o": holder})
+    assert (frozen(holder.state), zero.item()) == (frozen(saved), 0)
+
+
+def test_a_dict_that_has_since_gained_a_tensor_gets_all_its_values(tmp_path):
+    save(tmp_path, {"e": {"a": 1, "b": 2, "n": {"k": 3}}})
+    extra = {"a": 0, "n": {"k": 0, "t": torch.zeros(1)}}
+    assert restore(tmp_path, {"e": extra}, strict=False).missing == ("e.n.t",)
+    assert (extra["a"], extra["b"], extra["n"]["k"]) == (1, 2, 3)
+
+
+def test_none_and_an_object_do_not_stand_for_each_other(tmp_path):
+    save(tmp_path, {"a": None, "b": Holder({"n": 1})})
+    with pytest.raises(ckpt.Error) as caught:
+        restore(tmp_path, {"a": Holder({"n": 0}), "b": None})
+    assert "'a' is in the state, but not in the checkpoint" in str(caught.value)
+    assert "'b' is in the checkpoint, but not in the state" in str(caught.value)
+
+
+def test_an_object_that_refuses_its_state_is_reported_with_the_state_modified(tmp_path):
+    save(tmp_path, {"queue": Holder({"other": 1})})
+    with pytest.raises(ckpt.Error, match="KeyError.*\nThe state was modified"):
+        restore(tmp_path, {"queue": Queue()})

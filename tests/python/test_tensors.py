@@ -160,3 +160,12 @@ def test_shards_made_by_hand_restore_any_box(tmp_path):
         ckpt.Shard(part, shape=(4, 6), offset=(3, 0))
     with pytest.raises(ckpt.Error, match=r"'w'.*gap"):
         save(tmp_path, {"w": ckpt.Shard(part, shape=(4, 6), offset=(0, 0))})
+
+
+def test_a_view_of_freed_storage_is_refused(tmp_path):
+    view = torch.ones(1000)[16:]
+    with ckpt.Checkpointer(tmp_path) as cp:
+        cp.save(1, {"v": view})
+        view.untyped_storage().resize_(0)
+        with pytest.raises(ckpt.Error, match="'v': its storage has been freed"):
+            cp.save(2, {"v": view})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes as c
 import math
 import os
@@ -87,6 +88,13 @@ def _texts(pointers: Any) -> tuple[str, ...]:
     while (raw := pointers[len(texts)]) is not None:
         texts.append(_native.text_of(raw))
     return tuple(texts)
+
+
+def _outside_inference_mode() -> Any:
+    """Tensors made in that mode could never be trained."""
+    torch = sys.modules.get("torch")
+    inside = torch and torch.is_inference_mode_enabled()
+    return torch.inference_mode(False) if torch and inside else contextlib.nullcontext()
 
 
 def _open(root: bytes, options: _native.Options, ranks: Ranks) -> c.c_void_p:
@@ -306,9 +314,9 @@ class Checkpointer:
             try:
                 bindings.clear()
                 claims = Claims(Source(saved), binding, self._ranks.world_size)
-                bindings.append(
-                    Binding(state, Walk(state, Memory()), claims, self._ranks.rank, strict)
-                )
+                with _outside_inference_mode():
+                    walk = Walk(state, Memory())
+                    bindings.append(Binding(state, walk, claims, self._ranks.rank, strict))
             except Error as error:
                 return int(lib.ckpt_fail(CODES.index(error.code), _native.bytes_of(str(error))))
             except BaseException as error:  # it cannot pass through C
@@ -329,7 +337,14 @@ class Checkpointer:
                 raise
             if done.step == NONE:
                 return None
-            bindings[0].apply()
+            try:
+                bindings[0].apply()
+            except Exception as error:
+                raise Error(
+                    f"cannot restore step {done.step}: an object refused its state: {error!r}\n"
+                    "The state was modified, and must not be used.",
+                    "mismatch",
+                ) from error
             self.restored = Restored(
                 done.step,
                 _native.LEVELS[done.level],

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from ckpt import _tensors
+from ckpt import _optimizers, _tensors
 from ckpt._errors import Error
 from ckpt._native import PER_RANK, REPLICATED, SCRATCH, SHARDED, bytes_of, lib
+from ckpt._paths import OBJECT, Path
 from ckpt._source import Entry, Node, Source
 
 
@@ -18,6 +19,8 @@ class Claims:
         self.views = _tensors.Views(restoring=True)
         self._binding = binding
         self._world_size = world_size
+        # The parameters, in order, of optimizers that shape their own state_dict().
+        self.parameters: dict[Path, list[Any]] = {}
         self._made: list[Any] = []
 
     def refuse(self, problem: str) -> None:
@@ -44,6 +47,24 @@ class Claims:
             lib.ckpt_binding_add_value(self._binding, entry.index)
         return not foreign
 
+    def take_placeholder(self, node: Node | None) -> None:
+        """The empty dict that stands for a module or an optimizer without state."""
+        if node and node.entry and not node.entry.dtype and self.source.value(node.entry) == {}:
+            self.take(node.entry)
+
+    def _sharded_parameter(self, entry: Entry) -> Any:
+        """The DTensor that the entry is shaped like, if it lies at state.<position>.<key>."""
+        parameters = self.parameters.get(entry.path[:-4], ())
+        match entry.path[-4:]:
+            case (marker, "state", int(index), _) if marker is OBJECT and 0 <= index < len(
+                parameters
+            ):
+                parameter = parameters[index]
+                if _tensors.is_dtensor(parameter):
+                    like = parameter._local_tensor if entry.placement == PER_RANK else parameter
+                    return parameter if entry.shape == like.shape else None
+        return None
+
     def build(self, node: Node, allocate: Callable[[Entry], Any] | None = None) -> Any:
         """The subtree, with new tensors that the restore will fill.
 
@@ -57,6 +78,9 @@ class Claims:
                 return self.source.value(entry)
             if allocate:
                 tensor = allocate(entry)
+            elif (parameter := self._sharded_parameter(entry)) is not None:
+                shape = tuple(parameter.shape)
+                tensor = _optimizers.allocate_state(parameter, shape, entry.dtype, shape)
             elif entry.placement == SHARDED and self._world_size > 1:
                 self.take(entry)
                 return self.refuse(

@@ -55,7 +55,9 @@ class _Namer:
             # Some wrappers have already taken themselves out of the keys.
             while (inner := _wrapped_attribute(module)) not in (None, word):
                 module = module._modules[inner]
-            child = None if module is None else module._modules.get(word)
+            child = (
+                module._modules[word] if module is not None and word in module._modules else None
+            )
             self._known[prefix] = (clean if inner else f"{clean}{word}.", child)
         return self._known[prefix]
 
@@ -98,8 +100,9 @@ class ModuleState:
         # This also makes FSDP2 put its sharded parameters back after a forward without backward.
         self.raw = _state_dict(module)
         self._modules = list(module.modules())
-        self._reusable = not _is_customised(self._modules, _SAVE_HOOKS, _SAVE_METHODS)
-        self._members = self._list_members()
+        scripted = any(isinstance(m, torch.jit.ScriptModule) for m in self._modules)
+        self._reusable = not (scripted or _is_customised(self._modules, _SAVE_HOOKS, _SAVE_METHODS))
+        self._members = self._list_members() if self._reusable else ([], [])
 
         self.parameters = Tensors()  # which only an optimizer changes
         self.changing = Tensors()  # parameters that a forward changes, and what hooks made

@@ -18,6 +18,10 @@ class Owner:
     placement: int
     shard: Shard | None = None
 
+    def rank(self) -> Any:
+        first = self.prefix + next(iter(self.names.values()), "")
+        return not self.prefix.startswith("model."), len(self.prefix), first
+
 
 def is_plain_optimizer(value: Any) -> bool:
     """One that shapes its own state_dict() is treated as any other object instead."""
@@ -41,24 +45,32 @@ def name_parameters(
 ) -> tuple[dict[int, str], dict[int, Owner]]:
     """By id(): each parameter's name, and its owner if the state has one.
 
-    A name is the one inside its module, with the module's own in front only where two would
-    collide. A parameter that the state lacks gets the name it was given to the optimizer under,
-    or its position.
+    A name is the one that the parameter has in the state, less a leading "model.". A parameter
+    that the state lacks gets the name it was given to the optimizer under, or its position.
     """
-    names: dict[int, str] = {}
-    for group in optimizer.param_groups:
-        given = group.get("param_names") or map(
-            str, range(len(names), len(names) + len(group["params"]))
-        )
-        names.update(zip(map(id, group["params"]), given, strict=False))
+    keys = [id(parameter) for group in optimizer.param_groups for parameter in group["params"]]
+    given = [name for group in optimizer.param_groups for name in group.get("param_names", ())]
+    if len(set(given)) != len(keys):
+        given = list(map(str, range(len(keys))))
+    names = dict(zip(keys, given, strict=False))
     found: dict[int, Owner] = {}
-    for owner in reversed(owners):
+    # Of several owners the last one wins, whatever the order of the state's keys.
+    for owner in sorted(owners, key=Owner.rank, reverse=True):
+        prefix = owner.prefix.removeprefix("model.")
         for key in owner.names.keys() & names.keys():
-            names[key], found[key] = owner.names[key], owner
+            names[key], found[key] = prefix + owner.names[key], owner
     if len(set(names.values())) < len(names):
         for key, owner in found.items():
-            names[key] = owner.prefix + names[key]
+            names[key] = owner.prefix + owner.names[key]
     return names, found
+
+
+def memory_of(tensor: Any) -> Any:
+    """Equal for a parameter and what state_dict() makes of it."""
+    local = tensor._local_tensor if is_dtensor(tensor) else tensor
+    if local.layout is not sys.modules["torch"].strided or local.numel() == 0:
+        return id(tensor)
+    return local.data_ptr(), local.shape, local.stride(), local.dtype
 
 
 def like_parameter(tensor: Any, owner: Owner | None) -> Any:

@@ -1,13 +1,14 @@
 """Binds a live state to a saved step, in two phases: first ask, then, once all is read, apply."""
 
-import functools
+import dataclasses
+import math
 import sys
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 from ckpt import _paths
 from ckpt._claims import Claims
-from ckpt._markers import PerRank
+from ckpt._markers import PerRank, Shard
 from ckpt._merge import Merger, detached, rebuild_tuple
 from ckpt._paths import OBJECT, Path, Position
 from ckpt._restore_optimizer import OptimizerRestore
@@ -19,6 +20,10 @@ from ckpt._walk import Walk, steps_of
 # Gives what belongs at a place in the state from now on.
 Finish = Callable[[], Any]
 
+# An object's tensors up to this size are read into copies, as its state_dict() may hand out
+# constants or placeholders that it shares. Larger ones are filled in place, to spare memory.
+_COPIED_BYTES = 1 << 20
+
 
 class Binding:
     """Live tensors are matched by name, in libckpt. All else is matched here, by its path."""
@@ -29,6 +34,8 @@ class Binding:
         self._claims = claims
         self._rank = rank
         self._merger = Merger(exact=strict)
+        self._object_merger = Merger(exact=True)
+        self._stand_ins: dict[Path, Any] = {}  # None where the checkpoint gives the shape
         self._last: list[Finish] = []  # after every object has loaded
         self._tensors: list[Any] = []
 
@@ -41,9 +48,8 @@ class Binding:
         source = claims.source
         rest = [source.entry(i) for i, name in enumerate(source.names) if name not in matched]
         # A value that C or C++ saved has only a name.
-        self._unplaced = {entry.name: entry for entry in rest if entry.path == (entry.name,)}
-        for name in self._unplaced.keys() - self._value_names.values():
-            del self._unplaced[name]
+        dotted = {name for name in self._value_names.values() if "." in name}
+        self._unplaced = {e.name: e for e in rest if e.path == (e.name,) and e.name in dotted}
         tree = tree_of(entry for entry in rest if entry.name not in self._unplaced)
         self._finish = self._container((), state, tree, growing=False)
         claims.submit()
@@ -64,20 +70,53 @@ class Binding:
             its_names, at = names[at : at + len(batch.tensors)], at + len(batch.tensors)
             if any(batch.prefix[: len(inside)] == inside for inside in optimizers):
                 continue
-            matched.update(its_names)
-            for name, tensor in zip(its_names, batch.tensors, strict=True):
+            tensors = batch.tensors
+            if self._is_in_object(batch.prefix):
+                tensors = [
+                    self._stand_in(batch.prefix + suffix, tensor)
+                    for suffix, tensor in zip(batch.suffixes, tensors, strict=True)
+                ]
+            for name, tensor in zip(its_names, tensors, strict=True):
+                if tensor is None:
+                    continue
+                matched.add(name)
                 self._claims.fill(name, tensor, batch.placement)
-            self._tensors += [
-                tensor._local_tensor if is_dtensor(tensor) else tensor
-                for tensor in batch.tensors
-                if is_torch_type(type(tensor))
-            ]
+                if is_torch_type(type(tensor)):
+                    self._tensors.append(tensor._local_tensor if is_dtensor(tensor) else tensor)
         return matched
+
+    def _is_in_object(self, path: Path) -> bool:
+        marks = [index for index, step in enumerate(path) if step is OBJECT]
+        return bool(marks) and path[: marks[-1]] in self._walk.objects
+
+    def _stand_in(self, path: Path, tensor: Any) -> Any:
+        is_torch = is_torch_type(type(tensor))
+        if type(tensor) is Shard or is_dtensor(tensor):
+            return tensor
+        size = math.prod(tensor.shape) * tensor.itemsize
+        if size > _COPIED_BYTES:
+            return tensor
+        twin = None if size == 0 else tensor.detach().clone() if is_torch else tensor.copy()
+        self._stand_ins[path] = twin
+        return twin
+
+    def _tensor(self, path: Path, live: Any, saved: Node | None) -> Finish | None:
+        if path not in self._stand_ins:
+            return None
+        twin = self._stand_ins[path]
+        if twin is None:
+            if saved is None:
+                self._claims.miss(_paths.name_of(path))
+            if saved is None or not self._claims.can_have(saved):
+                return None
+            twin = self._claims.build(saved)
+        moves = is_torch_type(type(twin)) and is_torch_type(type(live))
+        return lambda: twin.to(live.device) if moves else twin
 
     def _bind(self, path: Path, live: Any, saved: Node | None, growing: bool) -> Finish | None:
         """None if the place keeps what it has. Where `growing`, saved tensors may be added."""
         if is_tensor(live):
-            return None
+            return self._tensor(path, live, saved)
         if isinstance(live, PerRank):
             return self._per_rank(live, self._bind(path, live.value, saved, growing))
         if isinstance(live, RNG):
@@ -91,7 +130,7 @@ class Binding:
         if path in self._walk.objects:
             return self._object(path, live, saved)
         if path in self._value_names:
-            return self._plain(path, live, saved)
+            return self._plain(path, live, saved, self._object_merger if growing else self._merger)
         return self._container(path, live, saved or Node(), growing)
 
     @staticmethod
@@ -103,16 +142,19 @@ class Binding:
 
         return finish
 
-    def _plain(self, path: Path, live: Any, saved: Node | None) -> Finish | None:
+    def _plain(self, path: Path, live: Any, saved: Node | None, merger: Merger) -> Finish | None:
         name = self._value_names[path]
         saved = Node(self._unplaced[name]) if name in self._unplaced else saved
         if saved is None:
             self._claims.miss(name)
             return None
-        if not self._claims.can_have(saved):
+        # None does not stand for a saved object, which is then reported as unexpected.
+        if (live is None and saved.is_object and OBJECT not in path) or not self._claims.can_have(
+            saved
+        ):
             return None
         value = self._claims.build(saved)
-        return lambda: self._merger.merge(live, value)
+        return lambda: merger.merge(live, value)
 
     def _rng(self, path: Path, live: RNG, saved: Node | None) -> None:
         name = _paths.name_of(path)
@@ -137,6 +179,7 @@ class Binding:
 
     def _module(self, path: Path, live: Any, saved: Node) -> Finish:
         state = self._walk.modules[path]
+        self._claims.take_placeholder(saved)
         inner = {
             name: self._bind((*path, OBJECT, name), detached(item), saved.children.get(name), True)
             for name, item in state.others.items()
@@ -160,6 +203,18 @@ class Binding:
 
     def _object(self, path: Path, live: Any, saved: Node | None) -> Finish | None:
         state = detached(self._walk.objects[path][1])
+        if (
+            saved
+            and saved.entry
+            and not saved.is_object
+            and not saved.entry.dtype
+            and self._claims.source.value(saved.entry) is None
+        ):
+            self._claims.miss(_paths.name_of(path))
+            self._claims.take(saved.entry)
+            return None
+        if groups := getattr(live, "param_groups", None):
+            self._claims.parameters[path] = [p for group in groups for p in group["params"]]
         inner = self._bind((*path, OBJECT), state, saved, growing=True)
         if inner is None and not is_tensor(state):
             return None
@@ -172,22 +227,20 @@ class Binding:
 
     def _container(self, path: Path, live: Any, saved: Node, growing: bool) -> Finish:
         is_mapping = isinstance(live, Mapping)
-        rest = dict(saved.children)
+        rest = self._items_of_value(saved, live) | saved.children
         if not is_mapping:  # a list may have been saved as a tuple, or the other way round
             rest = {
                 Position(s.index, "", isinstance(live, tuple)): n
                 for s, n in rest.items()
                 if type(s) is Position
             }
-        earlier = self._saved_without_tensors(saved, live)
+
         changes: dict[Any, Finish] = {}
         for step, item in zip(
             steps_of(live), list(live.values() if is_mapping else live), strict=True
         ):
             node, key = rest.pop(step, None), step if is_mapping else step.index
-            if (*path, step) in self._value_names and key in earlier:
-                changes[key] = functools.partial(self._merger.merge, item, earlier[key])
-            elif finish := self._bind((*path, step), item, node, growing):
+            if finish := self._bind((*path, step), item, node, growing):
                 changes[key] = finish
 
         # What only the checkpoint has. Tensors and objects that are left here are reported.
@@ -210,7 +263,7 @@ class Binding:
             )
         return lambda: _update(live, {key: finish() for key, finish in changes.items()}, added)
 
-    def _saved_without_tensors(self, saved: Node, live: Any) -> dict[Any, Any]:
+    def _items_of_value(self, saved: Node, live: Any) -> dict[Any, Node]:
         """The content of a container that had no tensors yet when it was saved."""
         if saved.entry is None or saved.entry.dtype or not self._claims.can_have(saved):
             return {}
@@ -218,7 +271,11 @@ class Binding:
         if not isinstance(value, dict if isinstance(live, Mapping) else list | tuple):
             return {}
         self._claims.take(saved.entry)
-        return value if isinstance(value, dict) else dict(enumerate(value))
+        items = value.values() if isinstance(value, dict) else value
+        return {
+            step: Node(dataclasses.replace(saved.entry, inner=(item,)))
+            for step, item in zip(steps_of(value), items, strict=True)
+        }
 
 
 def _update(live: Any, changed: dict[Any, Any], added: dict[Any, Any]) -> Any:

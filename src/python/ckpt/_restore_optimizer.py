@@ -29,6 +29,7 @@ class OptimizerRestore:
         self._options: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self.reordered = False
 
+        claims.take_placeholder(saved.children.get("state"))
         self._groups = self._saved_groups()
         for index, group in enumerate(seen.optimizer.param_groups):
             self._bind_group(index, group)
@@ -143,9 +144,14 @@ class OptimizerRestore:
                 optimizer.state.pop(key, None)
             else:
                 optimizer.state[key] = state
+        written: set[int] = set()  # groups may start out sharing one tensor
         for group, options in self._options:
             for key, item in options.items():
-                if is_torch_type(type(item)) and is_torch_type(type(group.get(key))):
-                    group[key].copy_(item)  # a scheduler or a CUDA graph may hold this tensor
-                else:
+                live = group.get(key)
+                if not (is_torch_type(type(item)) and is_torch_type(type(live))):
                     group[key] = item
+                elif id(live) in written and not group[key].cpu().equal(item):
+                    group[key] = item.to(group[key].device)
+                else:
+                    written.add(id(live))
+                    group[key].copy_(item)  # a scheduler or a CUDA graph may hold this tensor

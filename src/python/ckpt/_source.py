@@ -20,6 +20,7 @@ class Entry:
     placement: int
     origin: int
     tied_to: str
+    inner: tuple[Any] | None = None  # set for one item of a value that has been read
 
 
 class Source:
@@ -57,7 +58,7 @@ class Source:
         return self._fetch(lib.ckpt_source_value, entry.index)
 
     def value(self, entry: Entry) -> Any:
-        return _values.decode(self.value_bytes(entry))
+        return entry.inner[0] if entry.inner else _values.decode(self.value_bytes(entry))
 
 
 @dataclass
@@ -79,9 +80,10 @@ class Node:
         if self.entry and not self.children:
             return leaf(self.entry)
         steps = list(self.children)
-        if self.entry or not steps or not all(type(step) is Position for step in steps):
-            # Ranks can disagree on what a place is. Nothing is dropped even then.
-            built = {None: leaf(self.entry)} if self.entry else {}
+        # Ranks can disagree on what a place is. Nothing but an empty container is dropped.
+        own = leaf(self.entry) if self.entry else ()
+        built = {} if isinstance(own, dict | list | tuple) and not own else {None: own}
+        if built or not steps or not all(type(step) is Position for step in steps):
             return built | {_key(step): child.build(leaf) for step, child in self.children.items()}
         items = [self.children[step].build(leaf) for step in sorted(steps)]
         return tuple(items) if steps[0].in_tuple else items

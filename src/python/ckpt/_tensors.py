@@ -167,6 +167,15 @@ class Views:
             raise Error(f"it is on the device {tensor.device}, not the CPU or CUDA", "unsupported")
         if torch.nn.parameter.is_lazy(tensor):
             raise Error("it is not yet initialised; run the lazy module once first")
+        if count := tensor.numel():
+            if not tensor.is_contiguous():
+                count = 1 + sum(
+                    (n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True)
+                )
+            if (
+                tensor.storage_offset() + count
+            ) * tensor.itemsize > tensor.untyped_storage().nbytes():
+                raise Error("its storage has been freed or shrunk")
         if tensor.is_conj() or tensor.is_neg():
             self.stand_ins.append((tensor.detach().resolve_conj().resolve_neg(), tensor.detach()))
             return self.stand_ins[-1][0]

@@ -130,6 +130,8 @@ def _put(value: Any, out: list[bytes], depth: int) -> None:
     elif isinstance(value, list):
         out.append(head(_ARRAY, len(value)))
         items = value
+    elif (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        raise Error("a tensor can lie in dicts, lists and tuples, but not in a set or a deque")
     elif record := _as_record(value):
         items = (record[0], *record[1])
         out.append(head(_TAG, _RECORD) + head(_ARRAY, len(items)))

@@ -142,6 +142,8 @@ class Walk:
             state = ModuleState(module)
         self.modules[path] = self.memory.modules[id(module)] = state
         self._module_placements[path] = placement
+        if not state.keys:  # so that it keeps its place in the tree
+            self.values.append(Plain((*path, OBJECT), placement, {}))
         for name, item in state.others.items():
             self._visit((*path, OBJECT, name), item, placement, False)
 
@@ -151,14 +153,28 @@ class Walk:
             for path, state in self.modules.items()
         ]
 
-    def _bare_owners(self, wanted: set[int]) -> list[Owner]:
+    def _bare_owners(self, seen: OptimizerSeen) -> list[Owner]:
+        """For the parameters that no module in the state has."""
+        if len(seen.owners) == len(seen.names):
+            return []
+        wanted = {
+            _optimizers.memory_of(parameter): id(parameter)
+            for group in seen.optimizer.param_groups
+            for parameter in group["params"]
+            if id(parameter) not in seen.owners
+        }
         owners = []
         for batch in self.batches:
+            prefix = _paths.name_of((*batch.prefix, ""))
             for suffix, item in zip(batch.suffixes, batch.tensors, strict=True):
                 shard = item if type(item) is Shard else None
-                if (key := id(shard.tensor if shard else item)) in wanted:
-                    name = _paths.name_of(batch.prefix + suffix)
-                    owners.append(Owner("", {key: name}, batch.placement, shard))
+                tensor = shard.tensor if shard else item
+                if is_torch_type(type(tensor)) and (
+                    key := wanted.pop(_optimizers.memory_of(tensor), None)
+                ):
+                    owners.append(
+                        Owner(prefix, {key: _paths.name_of(suffix)}, batch.placement, shard)
+                    )
         return owners
 
     def _finish(self) -> None:
@@ -167,7 +183,7 @@ class Walk:
         trained: set[int] = set()
         for seen in self.optimizers.values():
             seen.names, seen.owners = _optimizers.name_parameters(seen.optimizer, owners)
-            if bare := self._bare_owners(seen.names.keys() - seen.owners.keys()):
+            if bare := self._bare_owners(seen):
                 seen.names, seen.owners = _optimizers.name_parameters(seen.optimizer, owners + bare)
             trained.update(seen.names)
         for path, state in self.modules.items():
@@ -190,6 +206,8 @@ class Walk:
         inside, lazy = (*seen.path, OBJECT, "state"), self._lazy is not False
         batch = Batch(inside, [], seen.placement, lazy, [])
         self.batches.append(batch)
+        if not seen.optimizer.state:
+            self.values.append(Plain(inside, seen.placement, {}))
         for parameter, state in seen.optimizer.state.items():
             name = seen.names.get(id(parameter))
             if name is None:
