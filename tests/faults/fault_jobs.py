@@ -1,5 +1,6 @@
 """The test's side of fault_trainer: starting ranks, calling them and looking at what they left."""
 
+import contextlib
 import json
 import os
 import signal
@@ -55,7 +56,8 @@ class Rank:
         self._channel.send((str(root), str(scratch), rank, world_size, environment))
 
     def start(self, name, *arguments, **options):
-        self._channel.send((name, arguments, options))
+        with contextlib.suppress(ConnectionError):  # outcome() then says that it died
+            self._channel.send((name, arguments, options))
 
     def outcome(self):
         """What the started call returned, or else the ckpt.Error or Died that ended it."""

@@ -37,5 +37,6 @@ def test_example_runs_and_resumes(tmp_path, language, code):
 def test_the_pages_have_examples_and_their_links_lead_somewhere():
     assert {example.values[0] for example in EXAMPLES} == {"python", "cpp", "c"}
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
+        prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+        for target in re.findall(r"\]\(([^)#:]+)[)#]", prose):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
