@@ -4,7 +4,17 @@ project(
   'c',
   version: '0.1.0',
   meson_version: '>= 1.0.0',
-  default_options: ['cpp_std=c++20', 'c_std=c11', 'buildtype=release', 'warning_level=2', 'b_ndebug=if-release'],
+  default_options: [
+    'cpp_std=c++20',
+    'c_std=c11',
+    'buildtype=release',
+    'warning_level=2',
+    'b_ndebug=if-release',
+    # The generated headers cost more than most sources, so sources are compiled in batches. Names
+    # in an unnamed namespace must therefore be unique within their folder.
+    'unity=on',
+    'unity_size=20',
+  ],
 )
 
 cpp = meson.get_compiler('cpp')
@@ -21,6 +31,8 @@ add_project_arguments(
 public_include = include_directories('include')
 subdir('formats')
 subdir('src')
+subdir('agent')
+subdir('coordinator')
 subdir('tools/cli')
 if get_option('tests')
   subdir('tests')

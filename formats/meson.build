@@ -1,10 +1,12 @@
 # Generated code works only with the FlatBuffers version that made it, so it is never committed.
 flatc = find_program('flatc')
 schemas = []
-foreach name, flags : {'disk': [], 'wire': ['--gen-object-api']}
+objects = ['--gen-object-api', '--cpp-ptr-type', 'std::shared_ptr']
+foreach name, flags : {'disk': [], 'wire': objects, 'inventory': objects, 'cluster': objects}
   schemas += custom_target(
     name + '_generated.h',
     input: name + '.fbs',
+    depend_files: 'inventory.fbs',
     output: name + '_generated.h',
     command: [flatc, '--cpp', '--cpp-std', 'c++17', '--scoped-enums', flags, '-o', '@OUTDIR@', '@INPUT@'],
   )

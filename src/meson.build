@@ -29,8 +29,23 @@ core_sources = files(
   'device/host_copy.cc',
   'device/region.cc',
   'net/address.cc',
+  'net/channel.cc',
+  'net/endpoint.cc',
   'net/link.cc',
   'net/messages.cc',
+  'net/zmq_support.cc',
+  'erasure/stripes.cc',
+  'cluster/atlas.cc',
+  'cluster/messages.cc',
+  'cluster/shared_slot.cc',
+  'cluster/soundness.cc',
+  'sidecar/ascent.cc',
+  'sidecar/berths.cc',
+  'sidecar/tenant.cc',
+  'sidecar/tenant_link.cc',
+  'sidecar/view.cc',
+  'sidecar/view_reader.cc',
+  'engine/agent_sink.cc',
   'engine/agreement.cc',
   'engine/attempt.cc',
   'engine/catalog.cc',
@@ -39,17 +54,19 @@ core_sources = files(
   'engine/control.cc',
   'engine/copy_plan.cc',
   'engine/decider.cc',
-  'engine/flush.cc',
   'engine/keeper.cc',
   'engine/ledger.cc',
   'engine/planning.cc',
   'engine/pool.cc',
+  'engine/prospects.cc',
   'engine/rendezvous.cc',
   'engine/restore.cc',
   'engine/retention.cc',
   'engine/session.cc',
+  'engine/sink.cc',
   'engine/slot_book.cc',
   'engine/snapshot.cc',
+  'engine/store_sink.cc',
   'client/c_checkpointer.cc',
   'client/c_source.cc',
   'client/c_state.cc',
@@ -117,6 +134,23 @@ core = static_library(
 )
 # For the programs and the tests, which use more than the public API.
 core_dep = declare_dependency(link_with: core, dependencies: core_deps, include_directories: core_include)
+
+# What only the programs need, so that a trainer's process loads none of it.
+service_deps = [core_dep, dependency('CLI11'), dependency('openssl')]
+service = static_library(
+  'ckpt_service',
+  'cluster/grouping.cc',
+  'daemon/command_line.cc',
+  'daemon/process.cc',
+  'engine/campaign.cc',
+  'engine/ladder.cc',
+  'erasure/combination.cc',
+  'net/bulk.cc',
+  'net/key.cc',
+  'net/switchboard.cc',
+  dependencies: service_deps,
+)
+service_dep = declare_dependency(link_with: service, dependencies: service_deps)
 
 library_options = {
   'link_whole': core,

@@ -28,7 +28,7 @@ ensure_tools() {
   local wanted=(
     g++ meson ninja-build pkg-config ccache patchelf libisal-dev liburing-dev libflatbuffers-dev
     flatbuffers-compiler libfmt-dev libspdlog-dev libxxhash-dev libzmq3-dev cppzmq-dev
-    libcli11-dev nlohmann-json3-dev libssl-dev python3-venv ca-certificates "$@"
+    libcli11-dev nlohmann-json3-dev libssl-dev libcurl4-openssl-dev python3-venv ca-certificates "$@"
   )
   if ! command -v dpkg-query >/dev/null; then
     say "This is not Debian, so nothing is installed. Needed: ${wanted[*]}"
@@ -201,7 +201,7 @@ build() {
   esac
   export CKPT_BUILD=$CKPT_WORK/$kind
   if [[ ${2:-} == --no-tests ]]; then
-    targets=(src/libckpt.so.0 tools/cli/ckpt)
+    targets=(src/libckpt.so.0 tools/cli/ckpt agent/ckpt-agent coordinator/ckpt-coordinator)
     grep -qs -- -Dtests=true "$CKPT_BUILD/ckpt-options" || tests=false
     ensure_tools
   else
@@ -222,5 +222,5 @@ build() {
   ) 9>"$CKPT_BUILD.lock" || die "the $kind build failed"
   export CKPT_CUDA_INCLUDE CKPT_LIBRARY=$CKPT_BUILD/src/libckpt.so
   export PYTHONPATH=$CKPT_ROOT/src/python${PYTHONPATH:+:$PYTHONPATH}
-  export PATH=$CKPT_BUILD/tools/cli:$PATH
+  export PATH=$CKPT_BUILD/tools/cli:$CKPT_BUILD/agent:$CKPT_BUILD/coordinator:$PATH
 }

@@ -24,7 +24,9 @@ struct Receipt;
 
 CKPT_API const char* version();
 
-// How far a save has got. Without an agent only kStore exists, and naming another is an error.
+// How far a save has got. At kMemory it survives the trainer's death; at kPeers also the loss of as
+// many nodes as there is parity; at kDisk also a reboot of the rest; at kStore the loss of all.
+// Naming a level that the set-up lacks is an error. Without an agent there is only kStore.
 enum class Level : std::uint8_t { kMemory, kPeers, kDisk, kStore };
 
 // Gives every rank all ranks' `mine`, in rank order, in `all`. Called only inside open().
@@ -44,12 +46,17 @@ struct Options {
   // On SIGTERM, how long the last save gets to commit. 0 leaves the signal alone.
   std::chrono::milliseconds drain_timeout = std::chrono::seconds(25);
 
+  // With an agent, its own options take the place of these two.
   int slots = 2;                   // snapshots held in host memory, 2 to 4
   std::uint64_t memory_bytes = 0;  // a limit on this rank's slots together; 0: what is free
   int threads = 0;                 // for copies and reads; 0: the cores, at most 8
   int compare_every = 100;         // saves between comparisons of replicated tensors
   // Hash lazy tensors at save and at the fence; one that changed fails the save and is named.
   bool check = false;
+
+  // With an agent: as store_interval, for those levels.
+  std::chrono::milliseconds peers_interval{0};
+  std::chrono::milliseconds disk_interval{0};
 };
 
 // The CUDA stream on which the trainer writes a device's tensors. A device that is not listed
@@ -125,7 +132,8 @@ class CKPT_API Ticket {
 class CKPT_API Checkpointer {
  public:
   // Creates the run if need be and claims its next attempt. From then on no process that opened
-  // the run earlier can commit to it. All ranks must see the same directory at `root`.
+  // the run earlier can commit to it. All ranks must see the same directory at `root`. If
+  // CKPT_AGENT names an agent's socket, saves go through that agent.
   static Result<Checkpointer> open(const std::string& root, const Options& options = {});
   Checkpointer(Checkpointer&&) noexcept;
   Checkpointer& operator=(Checkpointer&&) noexcept;
@@ -153,10 +161,10 @@ class CKPT_API Checkpointer {
   Result<std::optional<Restored>> restore(State& state, const RestoreOptions& options = {});
   Result<std::optional<Restored>> restore(const Binder& binder, const RestoreOptions& options = {});
 
-  // The newest step that this Checkpointer has committed.
+  // The newest step that this Checkpointer has committed to the store.
   [[nodiscard]] std::optional<Step> committed() const;
-  // Waits until the last save commits, for at most `timeout` if given, and frees everything.
-  // Returns a failure that no call has reported yet. Closing again does nothing.
+  // Waits until the last save has gone as far as it may, for at most `timeout` if given, and frees
+  // everything. Returns a failure that no call has reported yet. Closing again does nothing.
   Status close(std::optional<std::chrono::milliseconds> timeout = {});
 
  private:

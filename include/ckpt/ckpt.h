@@ -146,10 +146,12 @@ typedef struct ckpt_options {
   int32_t threads;
   int32_t compare_every;
   int32_t check;
+  int64_t peers_interval_ms;
+  int64_t disk_interval_ms;
 } ckpt_options;
 
 #define CKPT_OPTIONS_INIT \
-  { sizeof(ckpt_options), NULL, NULL, 0, 0, 600000, 25000, 0, 0, 1, 0, 2, 0, 100, 0 }
+  { sizeof(ckpt_options), NULL, NULL, 0, 0, 600000, 25000, 0, 0, 1, 0, 2, 0, 100, 0, 0, 0 }
 
 typedef struct ckpt_stream {
   void* handle;

@@ -27,4 +27,19 @@ void log_info(std::string_view message) { log(spdlog::level::info, message); }
 
 void log_warning(std::string_view message) { log(spdlog::level::warn, message); }
 
+void log_refusal(std::string_view what, std::string_view why) {
+  using std::chrono::steady_clock;
+  constexpr int kMostInASecond = 50;
+  static std::mutex mutex;
+  static steady_clock::time_point second_began;
+  static int count = 0;
+  const std::lock_guard lock(mutex);
+  if (steady_clock::now() > second_began + std::chrono::seconds(1)) {
+    if (count > kMostInASecond) log_warning(fmt::format("refused {} more", count - kMostInASecond));
+    second_began = steady_clock::now();
+    count = 0;
+  }
+  if (++count <= kMostInASecond) log_warning(fmt::format("refused {}: {}", what, why));
+}
+
 }  // namespace ckpt

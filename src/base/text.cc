@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
+#include <cmath>
 
 namespace ckpt {
 namespace {
@@ -65,6 +67,21 @@ std::string bytes_text(std::uint64_t bytes) {
   return fmt::format("{:.1f} {}", amount, kUnits[unit]);
 }
 
+Result<std::uint64_t> parse_bytes(std::string_view text) {
+  double amount = -1;
+  const char* end = std::from_chars(text.begin(), text.end(), amount, std::chars_format::fixed).ptr;
+  std::string unit(end, text.end());
+  std::erase(unit, ' ');
+  for (char& letter : unit)
+    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  const std::size_t power = unit.empty() ? 0 : std::string_view("kmgt").find(unit[0]) + 1;
+  if (power > 0) unit.erase(0, 1);
+  amount *= std::pow(power > 0 && unit == "b" ? 1000.0 : 1024.0, static_cast<double>(power));
+  const bool known = unit.empty() || unit == "b" || (power > 0 && (unit == "i" || unit == "ib"));
+  if (known && amount >= 1 && amount < 0x1p60) return static_cast<std::uint64_t>(amount);
+  return Error{Code::kInvalid, in_quotes(text) + " is not a size, such as 512MiB or 2GiB"};
+}
+
 std::string dims_text(std::span<const std::int64_t> dims) {
   return fmt::format("[{}]", fmt::join(dims, ", "));
 }
@@ -79,6 +96,13 @@ std::string ranks_text(std::span<const int> ranks) {
       fmt::format("rank{} {}", ranks.size() == 1 ? "" : "s", fmt::join(ranks.first(shown), ", "));
   if (shown < ranks.size()) out += fmt::format(" and {} more", ranks.size() - shown);
   return out;
+}
+
+std::string names_text(std::span<const std::string> names) {
+  const std::size_t shown = std::min<std::size_t>(names.size(), 8);
+  std::string text = printable(fmt::format("{}", fmt::join(names.first(shown), ", ")));
+  if (shown < names.size()) text += fmt::format(" and {} more", names.size() - shown);
+  return text;
 }
 
 std::string list_text(std::span<const std::string> lines) {

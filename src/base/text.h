@@ -7,6 +7,8 @@
 #include <string>
 #include <string_view>
 
+#include "ckpt/result.h"
+
 namespace ckpt {
 
 bool is_utf8(std::string_view text);
@@ -15,11 +17,15 @@ bool is_utf8(std::string_view text);
 std::string printable(std::string_view text);
 std::string in_quotes(std::string_view name);
 
-std::string bytes_text(std::uint64_t bytes);                // "1.5 GiB"
-std::string dims_text(std::span<const std::int64_t> dims);  // "[8, 4]"
-std::string duration_text(std::chrono::milliseconds time);  // "2.5 s"
-std::string ranks_text(std::span<const int> ranks);         // "rank 2", "ranks 0, 1 and 9 more"
+std::string bytes_text(std::uint64_t bytes);                 // "1.5 GiB"
+std::string dims_text(std::span<const std::int64_t> dims);   // "[8, 4]"
+std::string duration_text(std::chrono::milliseconds time);   // "2.5 s"
+std::string ranks_text(std::span<const int> ranks);          // "rank 2", "ranks 0, 1 and 9 more"
+std::string names_text(std::span<const std::string> names);  // "a, b and 9 more"
 // The lines, each on its own and indented, for the body of a message. A long list is cut.
 std::string list_text(std::span<const std::string> lines);
+
+// "512MiB", "1.5 GB" or "4096". K, M, G and T alone are binary.
+Result<std::uint64_t> parse_bytes(std::string_view text);
 
 }  // namespace ckpt

@@ -39,6 +39,24 @@ class Thread {
 // `requested`, or for 0 the cores that this process may use, at most 8.
 int thread_count(int requested);
 
+// Runs `work` on a thread that nobody joins, and calls `then` there once the result can be had.
+// Both must own their captures.
+template <typename Work>
+auto in_background(const char* name, Work work, std::function<void()> then = {}) {
+  auto task = std::make_shared<std::packaged_task<decltype(work())()>>(std::move(work));
+  auto result = task->get_future();
+  const Thread thread(name, [task, then = std::move(then)] {
+    (*task)();
+    if (then) then();
+  });
+  return result;
+}
+
+template <typename Future>
+bool is_done(const Future& future) {
+  return future.wait_for(Millis(0)) == std::future_status::ready;
+}
+
 // Runs work that may hang, such as a call to a network file system. `work` must own its captures.
 template <typename Work>
 auto with_deadline(Millis timeout, std::string_view doing, Work work) -> decltype(work()) {

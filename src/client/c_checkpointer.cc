@@ -64,7 +64,9 @@ Options options_of(const ckpt_options& given) {
                   .memory_bytes = given.memory_bytes,
                   .threads = given.threads,
                   .compare_every = given.compare_every,
-                  .check = given.check != 0};
+                  .check = given.check != 0,
+                  .peers_interval = milliseconds(given.peers_interval_ms),
+                  .disk_interval = milliseconds(given.disk_interval_ms)};
   if (given.all_gather == nullptr) return options;
   options.all_gather = [given](std::span<const std::byte> mine,
                                std::span<std::byte> all) -> Status {

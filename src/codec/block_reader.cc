@@ -39,10 +39,13 @@ struct Job {
 // One thread's share of a job.
 class Lane {
  public:
-  Lane(Job& job, Pages pages, std::size_t depth)
-      : job_(job), pages_(std::move(pages)), slots_(depth), reader_(job.step->store().reader()) {}
+  Lane(Job& job, std::size_t depth)
+      : job_(job), slots_(depth), reader_(job.step->store().reader()) {}
 
   void run() {
+    Result<Pages> pages = reader_->make_buffers(slots_.size() * kBufferBytes);
+    if (!pages) return job_.stop(pages.error());
+    pages_ = *std::move(pages);
     std::size_t busy = 0;
     for (std::size_t slot = 0; slot < slots_.size(); ++slot) busy += refill(slot) ? 1 : 0;
     while (busy > 0) {
@@ -50,7 +53,13 @@ class Lane {
       Slot& slot = slots_[done.tag];
       if (slot.status) slot.status = std::move(done.status);
       if (--slot.waiting > 0) continue;
-      deliver(done.tag);
+      const Result<const std::byte*> bytes =
+          checked(slot, done.lent != nullptr ? done.lent : buffer(done.tag));
+      if (!bytes && slot.status && slot.is_single && reader_->retry(done.tag)) {
+        slot.waiting = 1;
+        continue;
+      }
+      deliver(slot, bytes);
       if (!refill(done.tag)) --busy;
     }
   }
@@ -61,6 +70,7 @@ class Lane {
     const PartIndex* index = nullptr;
     std::uint64_t end = 0;    // of the last block
     std::size_t waiting = 0;  // one request for each extent
+    bool is_single = false;
     Status status;
   };
 
@@ -80,7 +90,7 @@ class Lane {
       const Result<const PartIndex*> index = job_.step->index(read.part);
       if (!index) {
         slot.status = index.error();
-        deliver(tag);
+        deliver(slot, checked(slot, nullptr));
         continue;
       }
       slot.index = *index;
@@ -93,21 +103,20 @@ class Lane {
                        {buffer(tag) + (at - read.begin), bytes}, tag);
         at += bytes;
       }
+      slot.is_single = slot.waiting == 1;
       return true;
     }
     return false;
   }
 
-  [[nodiscard]] Result<const std::byte*> checked(std::size_t tag) const {
-    const Slot& slot = slots_[tag];
+  [[nodiscard]] Result<const std::byte*> checked(const Slot& slot, const std::byte* data) const {
     const Read& read = *slot.read;
     if (!slot.status) {
       return job_.step->naming_tensors(read.part, read.begin, read.end, slot.status.error());
     }
     for (std::uint64_t at = read.begin; at < slot.end; at += kBlockBytes) {
       const std::uint64_t bytes = std::min(kBlockBytes, slot.end - at);
-      if (crc32c(buffer(tag) + (at - read.begin), bytes) ==
-          slot.index->checksums[at / kBlockBytes]) {
+      if (crc32c(data + (at - read.begin), bytes) == slot.index->checksums[at / kBlockBytes]) {
         continue;
       }
       const Extent& extent = *extent_at(*slot.index, at);
@@ -117,14 +126,13 @@ class Lane {
                printable(job_.step->store().path(in_folder(kObjects, extent.object))),
                extent.object_offset + (at - extent.offset)));
     }
-    return static_cast<const std::byte*>(buffer(tag));
+    return data;
   }
 
-  void deliver(std::size_t tag) {
-    const Result<const std::byte*> bytes = checked(tag);
+  void deliver(const Slot& slot, const Result<const std::byte*>& bytes) {
     const std::shared_lock lock(job_.consuming);
     if (job_.stopped) return;
-    if (const Status status = job_.consume(*slots_[tag].read, bytes); !status) {
+    if (const Status status = job_.consume(*slot.read, bytes); !status) {
       job_.stop(status.error());
     }
     ++job_.done;
@@ -135,12 +143,6 @@ class Lane {
   std::vector<Slot> slots_;
   std::unique_ptr<store::Reader> reader_;  // last, so that it drains before the pages go
 };
-
-void run_lane(Job& job, std::size_t depth) {
-  Result<Pages> pages = Pages::map(depth * kBufferBytes);
-  if (!pages) return job.stop(pages.error());
-  Lane(job, *std::move(pages), depth).run();
-}
 
 }  // namespace
 
@@ -155,7 +157,7 @@ Status read_blocks(std::shared_ptr<const SavedStep> step, std::vector<Read> read
   for (std::size_t i = 0; i < count; ++i) {
     const std::size_t depth =
         std::min(std::max<std::size_t>(kBuffers / count, 2), divide_up(job->reads.size(), count));
-    threads.emplace_back("ckpt-read", [job, depth] { run_lane(*job, depth); });
+    threads.emplace_back("ckpt-read", [job, depth] { Lane(*job, depth).run(); });
   }
 
   std::size_t seen = 0;

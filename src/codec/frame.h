@@ -14,7 +14,13 @@ namespace ckpt::codec {
 
 inline constexpr std::uint32_t kFormatVersion = 1;
 
-enum class FrameKind : std::uint32_t { kRun = 1, kManifest = 2, kLayoutChunk = 3, kPartIndex = 4 };
+enum class FrameKind : std::uint32_t {
+  kRun = 1,
+  kManifest = 2,
+  kLayoutChunk = 3,
+  kPartIndex = 4,
+  kDiskRecord = 5
+};
 
 std::string make_frame(FrameKind kind, std::string_view payload,
                        std::uint32_t version = kFormatVersion);

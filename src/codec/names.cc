@@ -75,6 +75,8 @@ std::string part_name(Generation generation, std::uint32_t rank) {
   return fmt::format("{}-rank{}.part", stem(generation), rank);
 }
 
+std::string rewrite_name(const std::string& part) { return part + ".again"; }
+
 std::string layout_name(Generation generation, const Hash& hash, int copy) {
   return fmt::format("{}-{}-{}.layout", stem(generation), hash.hex(), copy);
 }
@@ -82,9 +84,10 @@ std::string layout_name(Generation generation, const Hash& hash, int copy) {
 std::optional<ObjectName> parse_object_name(std::string_view name) {
   Scanner scanner(name);
   const Generation generation = scanner.generation();
-  if (name.ends_with(".part")) {
+  if (!name.ends_with(".layout")) {
     const auto rank = scanner.number<std::uint32_t>(std::string_view("-rank").size());
-    return only_if(part_name(generation, rank) == name, ObjectName{generation, false});
+    const std::string part = part_name(generation, rank);
+    return only_if(part == name || rewrite_name(part) == name, ObjectName{generation, false, rank});
   }
   Hash hash;
   hash.high = scanner.number<std::uint64_t>(1, 16, 16);

@@ -52,10 +52,13 @@ std::string staged_name(Generation generation);
 std::optional<Generation> parse_staged_name(std::string_view name);
 
 std::string part_name(Generation generation, std::uint32_t rank);
+// Where a part is written again, before it replaces the first.
+std::string rewrite_name(const std::string& part);
 std::string layout_name(Generation generation, const Hash& hash, int copy);
 struct ObjectName {
   Generation generation;
   bool is_layout = false;
+  std::uint32_t rank = 0;  // of a part
 };
 std::optional<ObjectName> parse_object_name(std::string_view name);
 

@@ -88,10 +88,11 @@ std::string encode(const Manifest& manifest) {
   const auto layouts = builder.CreateVectorOfStrings(manifest.layout_objects);
   const auto part_list = builder.CreateVector(parts);
   const disk::Hash hash(manifest.layout_hash.low, manifest.layout_hash.high);
-  const auto root = disk::CreateManifest(builder, run_id, manifest.id.generation.attempt,
-                                         manifest.id.generation.sequence, manifest.id.step,
-                                         manifest.created_unix_ms, 0, &hash, layouts, part_list,
-                                         manifest.retention.keep, manifest.retention.keep_every);
+  const Generation origin = manifest.origin.value_or(Generation());
+  const auto root = disk::CreateManifest(
+      builder, run_id, manifest.id.generation.attempt, manifest.id.generation.sequence,
+      manifest.id.step, manifest.created_unix_ms, 0, &hash, layouts, part_list,
+      manifest.retention.keep, manifest.retention.keep_every, origin.attempt, origin.sequence);
   return make_frame(FrameKind::kManifest, finished(builder, root));
 }
 
@@ -107,6 +108,8 @@ Result<Manifest> decode_manifest(std::string_view bytes) {
                     .layout_hash = hash_from(stored->layout_hash()),
                     .layout_objects = strings_of(stored->layout_objects()),
                     .retention = {stored->keep(), stored->keep_every()}};
+  if (stored->origin_attempt() != 0)
+    manifest.origin = {stored->origin_attempt(), stored->origin_sequence()};
   if (stored->parts()->size() == 0 || stored->parts()->size() > kMaxRanks ||
       manifest.layout_objects.empty()) {
     return fail(Code::kDamaged, "it lists {} parts and {} layouts", stored->parts()->size(),

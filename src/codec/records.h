@@ -39,6 +39,7 @@ struct Manifest {
   std::vector<std::string> layout_objects;
   std::vector<PartRecord> parts;
   Retention retention;
+  std::optional<Generation> origin;  // see origin_of()
 
   // Every object that the step needs.
   [[nodiscard]] std::vector<std::string> objects() const;

@@ -16,7 +16,7 @@ namespace {
 constexpr std::uint64_t kMaxLayoutBytes = 16 * kGiB;
 
 template <typename Record>
-Result<Record> read_record(store::Store& store, const std::string& name,
+Result<Record> read_record(store::Readable& store, const std::string& name,
                            Result<Record> (*decode)(std::string_view)) {
   CKPT_LET(const std::string bytes, store.read(name, 0, kMaxFrameBytes));
   Result<Record> record = decode(bytes);
@@ -25,7 +25,7 @@ Result<Record> read_record(store::Store& store, const std::string& name,
 }
 
 // An object that a manifest names has to be there.
-Result<std::string> read_object(store::Store& store, const std::string& object,
+Result<std::string> read_object(store::Readable& store, const std::string& object,
                                 std::uint64_t offset, std::uint64_t max_bytes) {
   Result<std::string> bytes = store.read(in_folder(kObjects, object), offset, max_bytes);
   if (bytes.code() == Code::kNotFound) return Error{Code::kDamaged, bytes.error().message};
@@ -57,9 +57,9 @@ Result<StepId> choose_step(const store::Store& store, const std::vector<StepId>&
               fmt::join(have, ", "));
 }
 
-Result<Run> read_run(store::Store& store) { return read_record(store, kRunFile, decode_run); }
+Result<Run> read_run(store::Readable& store) { return read_record(store, kRunFile, decode_run); }
 
-Result<Manifest> read_manifest(store::Store& store, const StepId& id) {
+Result<Manifest> read_manifest(store::Readable& store, const StepId& id) {
   const std::string name = in_folder(kSteps, manifest_name(id));
   CKPT_LET(Manifest manifest, read_record(store, name, decode_manifest));
   if (manifest.id != id) {
@@ -69,7 +69,15 @@ Result<Manifest> read_manifest(store::Store& store, const StepId& id) {
   return manifest;
 }
 
-Result<std::unique_ptr<store::Lease>> lease_step(store::Store& store, const StepId& id) {
+Result<Generation> origin_of(store::Readable& store, const StepId& id) {
+  if (id.generation.sequence != 0) return id.generation;
+  const Result<Manifest> manifest = read_manifest(store, id);
+  if (manifest.code() == Code::kDamaged) return id.generation;  // whoever reads it will say so
+  CKPT_TRY(manifest);
+  return manifest->origin.value_or(id.generation);
+}
+
+Result<std::unique_ptr<store::Lease>> lease_step(store::Readable& store, const StepId& id) {
   // A collector holds its lease only to look for a pin and remove the manifest.
   const Time deadline = Clock::now() + std::chrono::seconds(10);
   while (true) {
@@ -79,7 +87,7 @@ Result<std::unique_ptr<store::Lease>> lease_step(store::Store& store, const Step
   }
 }
 
-Result<std::shared_ptr<const SavedStep>> SavedStep::open(std::shared_ptr<store::Store> store,
+Result<std::shared_ptr<const SavedStep>> SavedStep::open(std::shared_ptr<store::Readable> store,
                                                          const StepId& id) {
   auto step = std::make_shared<SavedStep>();
   step->store_ = std::move(store);

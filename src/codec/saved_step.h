@@ -36,19 +36,21 @@ Result<std::vector<StepId>> list_steps(store::Store& store);
 Result<StepId> choose_step(const store::Store& store, const std::vector<StepId>& steps,
                            std::optional<Step> step);
 
-Result<Run> read_run(store::Store& store);
+Result<Run> read_run(store::Readable& store);
 // Fails with kNotFound if the step has been collected.
-Result<Manifest> read_manifest(store::Store& store, const StepId& id);
+Result<Manifest> read_manifest(store::Readable& store, const StepId& id);
+// The save that a step is a copy of: itself, unless an attempt took it over from an earlier one.
+Result<Generation> origin_of(store::Readable& store, const StepId& id);
 // Keeps collectors away from the step. Fails with kNotFound if one came first.
-Result<std::unique_ptr<store::Lease>> lease_step(store::Store& store, const StepId& id);
+Result<std::unique_ptr<store::Lease>> lease_step(store::Readable& store, const StepId& id);
 
 // One committed step, with its metadata checked, and held against collection. Thread-safe.
 class SavedStep {
  public:
-  static Result<std::shared_ptr<const SavedStep>> open(std::shared_ptr<store::Store> store,
+  static Result<std::shared_ptr<const SavedStep>> open(std::shared_ptr<store::Readable> store,
                                                        const StepId& id);
 
-  [[nodiscard]] store::Store& store() const { return *store_; }
+  [[nodiscard]] store::Readable& store() const { return *store_; }
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
   [[nodiscard]] const layout::Layout& layout() const { return layout_; }
   // Read on first use, and valid for as long as the step.
@@ -67,7 +69,7 @@ class SavedStep {
   [[nodiscard]] Result<PartIndex> read_index(const PartRecord& record) const;
   [[nodiscard]] Error in_object(const std::string& object, const Error& error) const;
 
-  std::shared_ptr<store::Store> store_;
+  std::shared_ptr<store::Readable> store_;
   std::unique_ptr<store::Lease> lease_;
   Manifest manifest_;
   layout::Layout layout_;

@@ -27,6 +27,8 @@ void Agreement::vote(int rank, const wire::VoteT& vote, Time now, Effects& out) 
   if (!since_ && vote.round > verdict_.round) {
     verdict_ = {.round = vote.round};
     problems_.clear();
+    pooled_.clear();
+    tally_.clear();
     votes_ = 0;
     since_ = now;
   }
@@ -49,6 +51,12 @@ void Agreement::vote(int rank, const wire::VoteT& vote, Time now, Effects& out) 
   verdict_.flags.resize(std::max(verdict_.flags.size(), vote.flags.size()));
   for (std::size_t i = 0; i < vote.flags.size(); ++i) verdict_.flags[i] |= vote.flags[i];
   if (rank == 0) verdict_.texts = vote.texts;
+  for (const std::string& text : vote.pooled) {
+    if (pooled_.insert(hash_of(text)).second) verdict_.pooled.push_back(text);
+  }
+  for (const std::uint64_t item : vote.tally) {
+    if (++tally_[item] == 2) verdict_.tally.push_back(item);
+  }
   if (++votes_ == voted_.size()) close(out);
 }
 

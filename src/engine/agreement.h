@@ -4,6 +4,7 @@
 
 #include <optional>
 #include <set>
+#include <unordered_map>
 
 #include "base/thread.h"
 #include "engine/effects.h"
@@ -28,6 +29,8 @@ class Agreement {
   std::size_t votes_ = 0;
   wire::VerdictT verdict_;
   std::set<std::string> problems_;
+  std::set<Hash> pooled_;
+  std::unordered_map<std::uint64_t, int> tally_;
   wire::VerdictT refusal_;
 };
 

@@ -151,8 +151,8 @@ Result<std::vector<std::string>> Publisher::store_layout(const Publish& request)
 Status Publisher::publish(const Publish& request) {
   CKPT_TRY(check_current(*store_, claim_.attempt));
   CKPT_LET(std::vector<std::string> layout_objects, store_layout(request));
-  const codec::Manifest manifest{claim_.run_id,  request.id,    unix_ms(), layout_hash_,
-                                 layout_objects, request.parts, retention_};
+  const codec::Manifest manifest{claim_.run_id,  request.id,    unix_ms(),  layout_hash_,
+                                 layout_objects, request.parts, retention_, request.origin};
   const std::string name = in_folder(codec::kSteps, codec::manifest_name(request.id));
   // Only the layout of the latest manifest is safe from collectors, and after a failure it is
   // not certain which manifest that is.
@@ -162,16 +162,28 @@ Status Publisher::publish(const Publish& request) {
   // collector may already have removed an older step on the strength of it.
   CKPT_TRY(store_->sync(codec::kSteps));
   layout_objects_ = std::move(layout_objects);
+  published_ = request.id;
   return {};
+}
+
+Status Publisher::resume(codec::Generation generation) {
+  CKPT_LET(const auto steps, codec::list_as(*store_, codec::kSteps, codec::parse_manifest_name));
+  if (steps.empty() || steps.back() != published_) layout_objects_.clear();
+  CKPT_TRY(store_->remove(in_folder(codec::kSteps, codec::staged_name(generation))));
+  return remove_objects(generation, true);
 }
 
 Status Publisher::discard(codec::Generation generation) {
   CKPT_LET(const auto steps, codec::list_as(*store_, codec::kSteps, codec::parse_manifest_name));
   if (std::ranges::count(steps, generation, &codec::StepId::generation) > 0) return {};
+  return remove_objects(generation, false);
+}
+
+Status Publisher::remove_objects(codec::Generation generation, bool layouts_only) {
   CKPT_LET(const auto names, store_->list(codec::kObjects));
   for (const std::string& name : names) {
     const std::optional<codec::ObjectName> object = codec::parse_object_name(name);
-    if (object && object->generation == generation) {
+    if (object && object->generation == generation && (object->is_layout || !layouts_only)) {
       CKPT_TRY(store_->remove(in_folder(codec::kObjects, name)));
     }
   }

@@ -30,11 +30,15 @@ class Publisher {
 
   // The parts must be durable. On success so is the step.
   Status publish(const Publish& request);
+  // Before a publish, where another process may have published since, or begun to publish this
+  // generation. It must have no manifest.
+  Status resume(codec::Generation generation);
   // Removes what a generation wrote, unless it has a manifest.
   Status discard(codec::Generation generation);
 
  private:
   Result<std::vector<std::string>> store_layout(const Publish& request);
+  Status remove_objects(codec::Generation generation, bool layouts_only);
 
   std::shared_ptr<store::Store> store_;
   Claim claim_;
@@ -42,7 +46,8 @@ class Publisher {
   std::shared_ptr<const layout::Layout> layout_;
   std::string layout_bytes_;
   Hash layout_hash_;
-  std::vector<std::string> layout_objects_;  // of the last step published
+  codec::StepId published_;                  // the last
+  std::vector<std::string> layout_objects_;  // of that step
 };
 
 }  // namespace ckpt::engine

@@ -208,7 +208,7 @@ Status Catalog::fill(const Match& match) const {
 }
 
 Result<std::shared_ptr<const codec::SavedStep>> open_step(
-    const std::shared_ptr<store::Store>& store, const codec::StepId& id, Millis timeout) {
+    const std::shared_ptr<store::Readable>& store, const codec::StepId& id, Millis timeout) {
   return with_deadline(timeout,
                        fmt::format("opening step {} of {}", id.step, printable(store->path(""))),
                        [store, id] { return codec::SavedStep::open(store, id); });

@@ -51,9 +51,9 @@ class Catalog {
   [[nodiscard]] Status rehearse(const Match& match) const;
   // A device's views are written after all work that it has queued, and are ready on return.
   [[nodiscard]] Status fill(const Match& match) const;
+  [[nodiscard]] std::vector<layout::Read> plan(std::span<const Match::Target> targets) const;
 
  private:
-  [[nodiscard]] std::vector<layout::Read> plan(std::span<const Match::Target> targets) const;
   [[nodiscard]] Result<std::string> read_packed(const Match::Target& target) const;
 
   std::shared_ptr<const codec::SavedStep> step_;
@@ -64,7 +64,7 @@ class Catalog {
 
 // SavedStep::open, with a deadline.
 Result<std::shared_ptr<const codec::SavedStep>> open_step(
-    const std::shared_ptr<store::Store>& store, const codec::StepId& id, Millis timeout);
+    const std::shared_ptr<store::Readable>& store, const codec::StepId& id, Millis timeout);
 // The latest step or the one named, looking again if retention removes it meanwhile.
 Result<std::shared_ptr<const codec::SavedStep>> open_step(const std::string& root,
                                                           std::optional<Step> step, Millis timeout);

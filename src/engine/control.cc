@@ -3,6 +3,7 @@
 #include <poll.h>
 
 #include "base/log.h"
+#include "codec/layout_file.h"
 #include "engine/committer.h"
 
 namespace ckpt::engine {
@@ -27,12 +28,15 @@ class Host {
         mailbox_(mailbox),
         keeper_(std::move(keeper)),
         timeout_(options.timeout),
-        decider_(
-            {options.world_size, meeting.claim.attempt, options.timeout, options.store_interval}),
-        committer_(meeting.store, meeting.claim,
-                   {static_cast<std::uint32_t>(options.keep), options.keep_every},
-                   [mailbox](Status status) { mailbox->post(Published{std::move(status)}); }),
-        peers_(options.world_size, Peer::kUnheard) {}
+        decider_({options.world_size, meeting.claim.attempt, options.timeout,
+                  meeting.tenant ? Millis(0) : options.store_interval}),
+        peers_(options.world_size, Peer::kUnheard) {
+    if (meeting.tenant) return;
+    committer_.emplace(
+        meeting.store, meeting.claim,
+        codec::Retention{static_cast<std::uint32_t>(options.keep), options.keep_every},
+        [mailbox](Status status) { mailbox->post(Published{std::move(status)}); });
+  }
 
   void run() {
     for (bool leaving = false; !leaving;) {
@@ -57,7 +61,7 @@ class Host {
       listen(Millis(10));
     link_.reset();
     keeper_->hang_up({Code::kInvalid, "the Checkpointer is closed"});
-    committer_.stop(Clock::now() + timeout_);
+    if (committer_) committer_->stop(Clock::now() + timeout_);
   }
 
  private:
@@ -84,13 +88,23 @@ class Host {
   void handle(const Event& event) {
     for (Effect& effect : decider_.advance(event, Clock::now())) {
       if (auto* request = std::get_if<Publish>(&effect)) {
-        committer_.publish(std::move(*request));
+        publish(std::move(*request));
       } else if (const auto* leftover = std::get_if<Discard>(&effect)) {
-        committer_.discard(leftover->generation);
+        if (committer_) committer_->discard(leftover->generation);
       } else {
         deliver(std::get<Send>(effect));
       }
     }
+  }
+
+  // With agents there is no manifest: the commit is the word that each of them gets.
+  void publish(Publish request) {
+    if (committer_) return committer_->publish(std::move(request));
+    if (std::exchange(layout_sent_, request.layout) != request.layout) {
+      const std::string bytes = codec::encode(*request.layout);
+      deliver({kEveryone, wire::LayoutT{.bytes = {bytes.begin(), bytes.end()}}});
+    }
+    mailbox_->post(Published());
   }
 
   void deliver(const Send& send) {
@@ -112,7 +126,8 @@ class Host {
   std::shared_ptr<Keeper> keeper_;
   Millis timeout_;
   Decider decider_;
-  Committer committer_;
+  std::optional<Committer> committer_;  // when embedded
+  std::shared_ptr<const layout::Layout> layout_sent_;
   std::vector<Peer> peers_;  // rank 0's own stays unheard
   Time next_ping_;
 };

@@ -25,6 +25,7 @@ struct Publish {
   codec::StepId id;
   std::shared_ptr<const layout::Layout> layout;
   std::vector<codec::PartRecord> parts;
+  std::optional<codec::Generation> origin;
 };
 
 // Remove the parts of a generation that will never be published.

@@ -11,15 +11,14 @@ constexpr Sequence kLast = std::numeric_limits<Sequence>::max();
 
 }  // namespace
 
-Keeper::Keeper(const Options& options, std::shared_ptr<store::Store> store, std::uint64_t attempt,
-               std::shared_ptr<Mailbox> mailbox)
+Keeper::Keeper(const Options& options, std::shared_ptr<Sink> sink, std::shared_ptr<Mailbox> mailbox)
     : rank_(options.rank),
       world_size_(options.world_size),
       timeout_(options.timeout),
-      store_(std::move(store)),
-      attempt_(attempt),
+      sink_(std::move(sink)),
       mailbox_(std::move(mailbox)),
       book_(options.slots),
+      ledger_(sink_->place()),
       slots_(options.slots) {}
 
 Error Keeper::own(const Error& error) const {
@@ -186,10 +185,6 @@ void Keeper::on(const wire::PinT& message) {
   if (const auto answer = book_.pin(message)) mailbox_->send(*answer);
 }
 
-std::string Keeper::object_of(const Slot& slot) const {
-  return codec::part_name({attempt_, slot.sequence}, static_cast<std::uint32_t>(rank_));
-}
-
 void Keeper::on(const wire::WriteT& message) {
   const std::optional<std::size_t> index = book_.start_write(message.sequence);
   if (!index) return;  // it has failed here, and the decider is about to hear so
@@ -198,9 +193,9 @@ void Keeper::on(const wire::WriteT& message) {
   slot.heartbeat = 0;
   slot.moved = Clock::now();
   slot.writer =
-      Thread("ckpt-write", [self = shared_from_this(), index = *index, object = object_of(slot),
+      Thread("ckpt-write", [self = shared_from_this(), index = *index, sequence = slot.sequence,
                             snapshot = slot.snapshot, signals = slot.signals]() mutable {
-        const Result<codec::PartRecord> record = flush(*self->store_, object, *snapshot, *signals);
+        const Result<codec::PartRecord> record = self->sink_->write(sequence, *snapshot, *signals);
         snapshot = nullptr;
         self->written(index, record);
       });
@@ -229,9 +224,13 @@ void Keeper::drop(Sequence first, Sequence last) {
     slots_[*writing].signals->cancelled = true;
     cancelled_at_ = Clock::now();
   }
+  for (Slot& slot : slots_) {
+    if (slot.sequence >= first && slot.sequence <= last) slot.snapshot = nullptr;
+  }
 }
 
 void Keeper::on(const wire::CommittedT& message) {
+  sink_->committed(message.sequence);
   ledger_.commit(message.sequence, message.step);
   drop(0, message.sequence);
 }
@@ -239,6 +238,7 @@ void Keeper::on(const wire::CommittedT& message) {
 void Keeper::on(const wire::FailedT& message) {
   ledger_.fail(message.sequence, message.step, {static_cast<Code>(message.code), message.error});
   drop(message.sequence, message.sequence);
+  sink_->failed(message.sequence);
 }
 
 void Keeper::on(const wire::ExhaustedT& message) {
@@ -255,10 +255,10 @@ void Keeper::tick(Time now) {
       slot.moved = now;
     }
     if (now > slot.moved + timeout_) {
-      const std::string path = store_->path(codec::in_folder(codec::kObjects, object_of(slot)));
-      mailbox_->send(net::with_status(wire::WrittenT{.sequence = slot.sequence},
-                                      own(fail(Code::kTimeout, "writing {} made no progress for {}",
-                                               printable(path), duration_text(timeout_)))));
+      mailbox_->send(
+          net::with_status(wire::WrittenT{.sequence = slot.sequence},
+                           own(fail(Code::kTimeout, "writing {} made no progress for {}",
+                                    sink_->target(slot.sequence), duration_text(timeout_)))));
       drop(slot.sequence, slot.sequence);
     } else if (now > progress_shown_ + timeout_ / 4 && slot.snapshot &&
                slot.snapshot->settle(Time())) {

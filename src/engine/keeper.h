@@ -6,9 +6,9 @@
 #include <memory>
 #include <mutex>
 
-#include "engine/flush.h"
 #include "engine/ledger.h"
 #include "engine/mailbox.h"
+#include "engine/sink.h"
 #include "engine/slot_book.h"
 
 namespace ckpt::engine {
@@ -16,8 +16,7 @@ namespace ckpt::engine {
 // Thread-safe. A wait without a deadline of its own ends by the decider's, or by interrupt().
 class Keeper : public std::enable_shared_from_this<Keeper> {
  public:
-  Keeper(const Options& options, std::shared_ptr<store::Store> store, std::uint64_t attempt,
-         std::shared_ptr<Mailbox> mailbox);
+  Keeper(const Options& options, std::shared_ptr<Sink> sink, std::shared_ptr<Mailbox> mailbox);
 
   // ---- For the trainer ----
 
@@ -77,6 +76,7 @@ class Keeper : public std::enable_shared_from_this<Keeper> {
   void on(const wire::VerdictT& message) { verdict_ = message; }
   void on(const wire::ReplanT& /*message*/) { replan_ = true; }
   void on(const wire::ComparedT& message) { compared_ = std::max(compared_, message.sequence); }
+  void on(const wire::LayoutT& message) { sink_->set_layout(message.bytes); }
   void on(const wire::PinT& message);
   void on(const wire::WriteT& message);
   void on(const wire::CommittedT& message);
@@ -87,13 +87,11 @@ class Keeper : public std::enable_shared_from_this<Keeper> {
   void want(Sequence sequence);
   void drop(Sequence first, Sequence last);
   void written(std::size_t slot, const Result<codec::PartRecord>& record);
-  [[nodiscard]] std::string object_of(const Slot& slot) const;
 
   int rank_;
   int world_size_;
   Millis timeout_;
-  std::shared_ptr<store::Store> store_;
-  std::uint64_t attempt_;
+  std::shared_ptr<Sink> sink_;
   std::shared_ptr<Mailbox> mailbox_;
 
   std::mutex mutex_;

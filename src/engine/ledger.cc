@@ -60,7 +60,7 @@ bool Ledger::is_dead(Sequence sequence) const {
 
 std::string Ledger::safety_text() const {
   if (!committed_) return "; earlier steps are unharmed";
-  return fmt::format("; step {} is safe in the store", *committed_);
+  return fmt::format("; step {} is safe {}", *committed_, place_);
 }
 
 std::optional<Error> Ledger::report(Sequence sequence) {

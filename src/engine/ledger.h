@@ -20,6 +20,9 @@ struct Fate {
 
 class Ledger {
  public:
+  // `place` says where a committed step is safe.
+  explicit Ledger(const char* place = "in the store") : place_(place) {}
+
   std::shared_ptr<Fate> open(Sequence sequence, Step step);
   void skip(Sequence sequence);
   void commit(Sequence sequence, Step step);
@@ -51,6 +54,7 @@ class Ledger {
   };
   [[nodiscard]] std::shared_ptr<Fate> find(Sequence sequence) const;
 
+  const char* place_;
   std::map<Sequence, std::weak_ptr<Fate>> open_;  // those not yet committed
   std::size_t prune_at_ = 0;
   std::shared_ptr<Fate> newest_;

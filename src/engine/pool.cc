@@ -5,35 +5,16 @@
 namespace ckpt::engine {
 namespace {
 
-constexpr std::uint64_t kPopulateBytes = 8 * kMiB;
 // A slot is remade smaller only if that frees this much.
 constexpr std::uint64_t kSlackBytes = 32 * kMiB;
-
-// Faulting in more than there is would get the process killed rather than an error.
-Status check_free(std::uint64_t bytes, const std::string& purpose) {
-  const std::optional<std::uint64_t> free = free_memory_bytes();
-  if (!free || bytes <= *free) return {};
-  return fail(Code::kNoMemory, "{} more host memory is needed for {}, and {} is free",
-              bytes_text(bytes), purpose, bytes_text(*free));
-}
 
 // Without workers it runs on the calling thread alone.
 Result<std::shared_ptr<SlotMemory>> make_memory(std::uint64_t bytes, Workers* workers,
                                                 const std::atomic<bool>& stopping) {
-  CKPT_TRY(check_free(bytes, "a snapshot"));
+  CKPT_TRY(check_free_memory(bytes, "a snapshot"));
   auto memory = std::make_shared<SlotMemory>();
   CKPT_LET(memory->pages, Pages::map(bytes));
-  const Pages& pages = memory->pages;
-  std::vector<Status> results(divide_up(pages.size(), kPopulateBytes));
-  const auto populate = [&](std::size_t i) {
-    if (stopping) return;
-    results[i] =
-        pages.populate(i * kPopulateBytes, std::min(pages.size(), (i + 1) * kPopulateBytes));
-  };
-  const auto batch = workers != nullptr ? workers->start(results.size(), populate)
-                                        : std::make_shared<Batch>(results.size(), populate);
-  batch->finish(Time::max());  // the tasks wait for nothing, and use this frame
-  for (const Status& result : results) CKPT_TRY(result);
+  CKPT_TRY(populate(memory->pages, workers, [&] { return stopping.load(); }));
   return memory;
 }
 
@@ -68,7 +49,7 @@ Status Pool::admit(std::uint64_t bytes) const {
   }
   std::uint64_t more = 0;
   for (const Slot& slot : slots_) more += bytes - std::min(bytes, slot.bytes);
-  return more == 0 ? Status() : check_free(more, purpose);
+  return more == 0 ? Status() : check_free_memory(more, purpose);
 }
 
 Pool::Made Pool::prepare(std::size_t index, std::uint64_t bytes, const device::Streams& streams,

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
+#include <filesystem>
 
+#include "base/random.h"
 #include "base/sizes.h"
 #include "net/address.h"
+#include "sidecar/tenant.h"
 
 namespace ckpt::engine {
 namespace {
@@ -19,12 +21,15 @@ struct Greeting {
   std::uint64_t wire_version = net::kWireVersion;
   std::int64_t rank = 0;
   Hash network;
+  std::uint64_t has_agent = 0;
   Outcome outcome;
 };
 struct Welcome {
   Outcome outcome;
   std::uint64_t attempt = 0;
   std::array<char, 64> run_id{};
+  Hash run_in_agents;
+  std::uint64_t token = 0;
   net::Invitation invitation;
 };
 
@@ -63,27 +68,38 @@ Status check_options(const Options& options) {
   if (options.timeout <= Millis(0) || options.timeout > kYear) {
     return refuse("timeout must be positive, and at most a year");
   }
-  for (const Millis time : {options.store_interval, options.drain_timeout}) {
+  for (const Millis time : {options.peers_interval, options.disk_interval, options.store_interval,
+                            options.drain_timeout}) {
     if (time < Millis(0) || time > kYear) {
-      return refuse("store_interval and drain_timeout must be from 0 to a year");
+      return refuse(
+          "peers_interval, disk_interval, store_interval and drain_timeout must be from 0 to a "
+          "year");
     }
   }
-  if (const char* agent = std::getenv("CKPT_AGENT"); agent != nullptr && *agent != '\0') {
-    return fail(Code::kUnsupported, "CKPT_AGENT is set, but this version has no agent; unset it");
-  }
   return {};
 }
 
-Status prepare(const std::string& root, const Options& options, Meeting& meeting) {
+// Gives the agent's socket, if there is to be one.
+Result<std::string> prepare(const std::string& root, const Options& options, Meeting& meeting) {
   CKPT_TRY(check_options(options));
   CKPT_LET(meeting.store, store::open_store(root));
-  return {};
+  return sidecar::find_agent(options.timeout);
 }
 
-Status claim(const Options& options, Meeting& meeting) {
-  CKPT_LET(meeting.claim,
-           with_deadline(options.timeout, "opening " + printable(meeting.store->path("")),
-                         [store = meeting.store] { return claim_attempt(*store); }));
+Status claim(const Options& options, Meeting& meeting, Welcome& welcome) {
+  const auto open = [store = meeting.store]() -> Result<std::pair<Claim, std::string>> {
+    CKPT_LET(Claim claimed, claim_attempt(*store));
+    std::error_code ignored;
+    return std::pair(std::move(claimed),
+                     std::filesystem::canonical(store->path(""), ignored).native());
+  };
+  CKPT_LET(const auto opened,
+           with_deadline(options.timeout, "opening " + printable(meeting.store->path("")), open));
+  meeting.claim = opened.first;
+  welcome.attempt = meeting.claim.attempt;
+  put_text(welcome.run_id, meeting.claim.run_id);
+  welcome.run_in_agents = hash_of(meeting.claim.run_id + opened.second);
+  welcome.token = random_number();
   return {};
 }
 
@@ -91,20 +107,34 @@ Status host(const Options& options, bool one_network, Meeting& meeting, Welcome&
   CKPT_LET(const std::string address,
            one_network ? Result<std::string>(net::kLoopback) : net::outward_address());
   CKPT_LET(net::Hub hub, net::listen(address, options.world_size));
-  CKPT_TRY(claim(options, meeting));
+  CKPT_TRY(claim(options, meeting, welcome));
   meeting.link = std::move(hub.link);
   welcome.invitation = hub.invitation;
-  welcome.attempt = meeting.claim.attempt;
-  put_text(welcome.run_id, meeting.claim.run_id);
   return {};
 }
 
-Status join(const Options& options, const Welcome& welcome, Meeting& meeting) {
-  meeting.claim = {welcome.run_id.data(), welcome.attempt};
-  CKPT_TRY(with_deadline(
-      options.timeout, "opening " + printable(meeting.store->path("")),
-      [store = meeting.store, run = meeting.claim] { return check_claim(*store, run); }));
-  CKPT_LET(meeting.link, net::connect(welcome.invitation, options.rank));
+Status join(const Options& options, const Welcome& welcome, const std::string& agent,
+            Meeting& meeting) {
+  if (options.rank != 0) {
+    meeting.claim = {welcome.run_id.data(), welcome.attempt};
+    CKPT_TRY(with_deadline(
+        options.timeout, "opening " + printable(meeting.store->path("")),
+        [store = meeting.store, run = meeting.claim] { return check_claim(*store, run); }));
+    CKPT_LET(meeting.link, net::connect(welcome.invitation, options.rank));
+  }
+  if (agent.empty()) return {};
+  const proto::RunT run{
+      .id = welcome.run_in_agents.hex(),
+      .uuid = meeting.claim.run_id,
+      .root = meeting.store->path(""),
+      .attempt = welcome.attempt,
+      .token = welcome.token,
+      .keep = static_cast<std::uint32_t>(options.keep),
+      .keep_every = options.keep_every,
+      .timeout_ms = options.timeout.count(),
+      .intervals_ms = {0, options.peers_interval.count(), options.disk_interval.count(),
+                       options.store_interval.count()}};
+  CKPT_LET(meeting.tenant, sidecar::Tenant::join(agent, run, options.rank));
   return {};
 }
 
@@ -117,16 +147,20 @@ Result<Meeting> meet(const std::string& root, const Options& options) {
                 options.world_size);
   }
   Meeting meeting;
-  const Status prepared = prepare(root, options, meeting);
+  Welcome welcome{};
+  const Result<std::string> agent = prepare(root, options, meeting);
   if (options.world_size == 1) {
-    CKPT_TRY(prepared);
-    CKPT_TRY(claim(options, meeting));
+    CKPT_TRY(agent);
+    CKPT_TRY(claim(options, meeting, welcome));
+    CKPT_TRY(join(options, welcome, *agent, meeting));
     return meeting;
   }
   if (!options.all_gather) return fail(Code::kInvalid, "several ranks need an all_gather callback");
 
-  const Greeting mine{
-      .rank = options.rank, .network = net::network_identity(), .outcome = outcome_of(prepared)};
+  const Greeting mine{.rank = options.rank,
+                      .network = net::network_identity(),
+                      .has_agent = agent && !agent->empty(),
+                      .outcome = outcome_of(agent ? Status() : agent.error())};
   CKPT_LET(const std::vector<Greeting> greetings, gather(options, mine));
   bool one_network = true;
   for (std::size_t rank = 0; rank < greetings.size(); ++rank) {
@@ -138,13 +172,18 @@ Result<Meeting> meet(const std::string& root, const Options& options) {
     CKPT_TRY(status_of(greetings[rank].outcome, rank));
     one_network = one_network && greetings[rank].network == mine.network;
   }
+  for (const Greeting& greeting : greetings) {
+    if (greeting.has_agent == greetings[0].has_agent) continue;
+    return fail(Code::kInvalid,
+                "CKPT_AGENT is set on only one of rank 0 and rank {}; set it on all or none",
+                greeting.rank);
+  }
 
-  Welcome welcome{};
   if (options.rank == 0) welcome.outcome = outcome_of(host(options, one_network, meeting, welcome));
   CKPT_LET(const std::vector<Welcome> welcomes, gather(options, welcome));
   CKPT_TRY(status_of(welcomes[0].outcome, 0));
 
-  const Status joined = options.rank == 0 ? Status() : join(options, welcomes[0], meeting);
+  const Status joined = join(options, welcomes[0], *agent, meeting);
   CKPT_LET(const std::vector<Outcome> outcomes, gather(options, outcome_of(joined)));
   for (std::size_t rank = 0; rank < outcomes.size(); ++rank)
     CKPT_TRY(status_of(outcomes[rank], rank));

@@ -4,13 +4,16 @@
 #include <set>
 
 #include "engine/catalog.h"
+#include "engine/prospects.h"
 #include "engine/retention.h"
+#include "sidecar/tenant.h"
+#include "sidecar/view.h"
 
 namespace ckpt::engine {
 namespace {
 
 // A run that is still saving may remove a step between its listing and its opening.
-constexpr int kListTries = 20;
+constexpr int kOpenTries = 20;
 constexpr std::size_t kMaxCandidates = 1000;
 
 std::string sentences(const std::vector<std::string>& problems) {
@@ -19,6 +22,7 @@ std::string sentences(const std::vector<std::string>& problems) {
 
 // What one rank makes of one step.
 struct Intent {
+  std::shared_ptr<sidecar::View> view;  // with an agent
   std::shared_ptr<const Catalog> catalog;
   Binding binding;
   Match match;
@@ -28,19 +32,19 @@ struct Intent {
 
 class Restore {
  public:
-  Restore(const std::shared_ptr<Keeper>& keeper, const Options& options, const Binder& binder,
-          const RestoreOptions& request)
-      : keeper_(keeper), options_(options), binder_(binder), request_(request) {}
+  Restore(const std::shared_ptr<Keeper>& keeper, const Options& options, sidecar::Tenant* tenant,
+          const Binder& binder, const RestoreOptions& request)
+      : keeper_(keeper), options_(options), tenant_(tenant), binder_(binder), request_(request) {}
 
   Result<std::optional<Restored>> run(std::shared_ptr<store::Store> own) {
     Result<std::shared_ptr<store::Store>> store =
         request_.source.empty() ? std::move(own) : store::open_store(request_.source);
     for (int tries = 1;; ++tries) {
-      CKPT_LET(const std::vector<codec::StepId> candidates, agree_on_candidates(store));
-      if (candidates.empty()) return std::optional<Restored>();
-      Result<Restored> restored = first_usable(*store, candidates);
+      CKPT_LET(const Prospects prospects, agree_on_prospects(store));
+      if (prospects.list.empty()) return nothing(prospects);
+      Result<Restored> restored = first_usable(*store, prospects);
       if (restored) return std::optional(*std::move(restored));
-      if (restored.code() == Code::kNotFound && tries < kListTries) continue;
+      if (restored.code() == Code::kNotFound && tries < kOpenTries) continue;
       return fail(
           restored.code(), "{}\n{}", restored.error().message,
           modified_ ? "The state was modified, and must not be used." : "The state is unchanged.");
@@ -62,68 +66,142 @@ class Restore {
     if (verdict.code == 0) return {};
     return Error{static_cast<Code>(verdict.code), sentences(verdict.problems)};
   }
-  Status agree(const Status& status) {
-    const Result<wire::VerdictT> verdict = agree({}, status);
-    return verdict ? status_of(*verdict) : Error{verdict.code(), " " + verdict.error().message};
-  }
 
-  Status list(const std::shared_ptr<store::Store>& store, std::vector<std::string>& names) const {
-    CKPT_LET(const auto steps,
-             with_deadline(options_.timeout, "listing " + printable(store->path("")),
-                           [store] { return codec::list_steps(*store); }));
-    // Only the run's own root may be empty: a source that was named has to have a step.
-    if (request_.step || !request_.source.empty())
-      CKPT_TRY(codec::choose_step(*store, steps, request_.step));
-    for (const codec::StepId& id : restore_order(steps, request_.step)) {
-      if (names.size() < kMaxCandidates) names.push_back(codec::manifest_name(id));
-    }
+  // Rank 0 lists the store. Each text is a manifest's name, and that of its origin.
+  Status list(const std::shared_ptr<store::Store>& store, std::vector<std::string>& texts) const {
+    const auto read = [store, step = request_.step,
+                       strict = !uses_agents() &&
+                                (request_.step ||
+                                 !request_.source.empty())]() -> Result<std::vector<std::string>> {
+      CKPT_LET(const auto steps, codec::list_steps(*store));
+      // Only the run's own root may be empty: a source that was named has to have a step.
+      if (strict) CKPT_TRY(codec::choose_step(*store, steps, step));
+      std::vector<std::string> names;
+      for (const codec::StepId& id : restore_order(steps, step)) {
+        if (names.size() == 2 * kMaxCandidates) break;
+        const Result<codec::Generation> origin = codec::origin_of(*store, id);
+        names.push_back(codec::manifest_name(id));
+        names.push_back(codec::manifest_name({origin ? *origin : id.generation, id.step}));
+      }
+      return names;
+    };
+    CKPT_LET(texts, with_deadline(options_.timeout, "listing " + printable(store->path("")), read));
     return {};
   }
 
-  Result<std::vector<codec::StepId>> agree_on_candidates(
-      const Result<std::shared_ptr<store::Store>>& store) {
+  [[nodiscard]] bool uses_agents() const { return tenant_ != nullptr && request_.source.empty(); }
+
+  Status look_around(const Result<std::shared_ptr<store::Store>>& store, wire::VoteT& vote) const {
+    CKPT_TRY(store);
+    if (tenant_ != nullptr) {
+      // Before the first attempt, no other node can have anything.
+      const bool everywhere = options_.rank == 0 && uses_agents() && tenant_->run().attempt > 1;
+      CKPT_LET(proto::CensusT census, tenant_->locate(everywhere));
+      census.token = 0;  // so that the ranks of one node say the same
+      census.complete |= tenant_->run().attempt == 1;
+      vote.pooled = {cluster::encode(std::move(census))};
+    }
+    return options_.rank == 0 ? list(*store, vote.texts) : Status();
+  }
+
+  Result<Prospects> agree_on_prospects(const Result<std::shared_ptr<store::Store>>& store) {
     wire::VoteT vote;
-    const Status listed = !store               ? store.error()
-                          : options_.rank == 0 ? list(*store, vote.texts)
-                                               : Status();
-    CKPT_LET(const wire::VerdictT verdict, agree(std::move(vote), listed));
+    const Status looked = look_around(store, vote);
+    CKPT_LET(const wire::VerdictT verdict, agree(std::move(vote), looked));
     if (const Status status = status_of(verdict); !status) {
       return fail(status.code(), "cannot restore:{}", status.error().message);
     }
-    std::vector<codec::StepId> candidates;
-    for (const std::string& name : verdict.texts) {
-      if (const auto id = codec::parse_manifest_name(name)) candidates.push_back(*id);
+    std::vector<StoredStep> stored;
+    for (std::size_t i = 0; i + 1 < verdict.texts.size(); i += 2) {
+      const auto id = codec::parse_manifest_name(verdict.texts[i]);
+      const auto origin = codec::parse_manifest_name(verdict.texts[i + 1]);
+      if (id && origin) stored.push_back({*id, origin->generation});
     }
-    return candidates;
+    std::vector<proto::CensusT> censuses;
+    for (const std::string& bytes : verdict.pooled) {
+      CKPT_LET(censuses.emplace_back(), cluster::decode_as<proto::CensusT>(bytes));
+    }
+    return find_prospects(stored, censuses, uses_agents(), request_.step);
+  }
+
+  // Saves that are known of, but lost, must not pass for a run that has just begun.
+  [[nodiscard]] Result<std::optional<Restored>> nothing(const Prospects& prospects) const {
+    if (!prospects.lost.empty()) {
+      return fail(Code::kDamaged,
+                  "cannot restore:{}\nBring the nodes back, or start afresh in a new root.",
+                  sentences(prospects.lost));
+    }
+    if (request_.step)
+      return fail(Code::kNotFound, "cannot restore: neither the store nor the agents have step {}",
+                  *request_.step);
+    if (!prospects.saw_all_nodes) {
+      return fail(Code::kTimeout,
+                  "cannot restore: this job's nodes and the store have no step, and no coordinator "
+                  "says what other nodes have");
+    }
+    return std::optional<Restored>();
   }
 
   Result<Restored> first_usable(const std::shared_ptr<store::Store>& store,
-                                const std::vector<codec::StepId>& candidates) {
+                                const Prospects& prospects) {
     std::vector<std::string> damage;
     std::string story;
-    for (const codec::StepId& id : candidates) {
-      Result<Restored> restored = try_step(store, id);
+    for (const Prospect& prospect : prospects.list) {
+      const Step step = prospect.id.step;
+      damage.insert(damage.end(), prospect.passed.begin(), prospect.passed.end());
+      Result<Restored> restored = try_step(store, prospect, prospects.sharers);
       if (restored) {
-        for (std::string& line : damage)
-          line += fmt::format("\nStep {} was restored instead.", id.step);
+        for (std::string& line : damage) {
+          line += fmt::format("\nStep {} was restored instead{}.", step,
+                              tenant_ == nullptr ? ""
+                                                 : fmt::format(", from the level '{}'",
+                                                               cluster::name_of(restored->level)));
+        }
+        if (!prospects.saw_all_nodes)
+          damage.emplace_back(
+              "no coordinator answered, so only this job's nodes and the store were searched");
         restored->warnings.insert(restored->warnings.begin(), damage.begin(), damage.end());
         return restored;
       }
       const std::string line =
-          fmt::format("cannot restore step {}:{}", id.step, restored.error().message);
+          fmt::format("cannot restore step {}:{}", step, restored.error().message);
       if (damage.size() < 20) story += (story.empty() ? "" : "\n") + line;
       if (restored.code() != Code::kDamaged) return Error{restored.code(), story};
-      damage.push_back(fmt::format("step {} is damaged:{}", id.step, restored.error().message));
+      damage.push_back(fmt::format("step {} is damaged:{}", step, restored.error().message));
     }
     return Error{Code::kDamaged, story + (request_.step ? "" : "\nThere is no older step.")};
   }
 
-  Result<Restored> try_step(const std::shared_ptr<store::Store>& store, const codec::StepId& id) {
+  Result<std::shared_ptr<store::Readable>> open_medium(const std::shared_ptr<store::Store>& store,
+                                                       const Prospect& prospect,
+                                                       const std::vector<std::string>& sharers,
+                                                       Intent& intent) const {
+    if (tenant_ == nullptr) return std::shared_ptr<store::Readable>(store);
+    CKPT_LET(intent.view,
+             sidecar::View::open({tenant_->socket(), tenant_->run(), prospect.id, prospect.atlas,
+                                  prospect.in_store ? store : nullptr, sharers}));
+    return std::shared_ptr<store::Readable>(intent.view);
+  }
+
+  static std::vector<std::uint64_t> chunks_wanted(const Intent& intent) {
+    std::set<std::uint64_t> chunks;
+    for (const layout::Read& read : intent.catalog->plan(intent.match.targets))
+      chunks.insert(
+          {sidecar::chunk_at(read.part, read.begin), sidecar::chunk_at(read.part, read.end - 1)});
+    return {chunks.begin(), chunks.end()};
+  }
+
+  Result<Restored> try_step(const std::shared_ptr<store::Store>& store, const Prospect& prospect,
+                            const std::vector<std::string>& sharers) {
     Intent intent;
     wire::VoteT vote;
-    const Status bound = bind(store, id, intent, vote.problems);
+    const auto medium = open_medium(store, prospect, sharers, intent);
+    const Status bound =
+        medium ? bind(*medium, prospect.id, intent, vote.problems) : medium.error();
     if (!vote.problems.empty()) vote.code = static_cast<std::uint8_t>(Code::kMismatch);
     vote.flags = intent.used;
+    if (bound && intent.view && prospect.in_store && options_.world_size > 1)
+      vote.tally = chunks_wanted(intent);
     Result<wire::VerdictT> verdict = agree(std::move(vote), bound);
     if (!verdict) return Error{verdict.code(), " " + verdict.error().message};
     // Flags are complete only if every rank got as far as matching.
@@ -132,18 +210,30 @@ class Restore {
       note_unexpected(intent, *verdict);
     }
     CKPT_TRY(status_of(*verdict));
+    if (intent.view) intent.view->share(verdict->tally);
 
-    if (request_.verify_first) CKPT_TRY(agree(intent.catalog->rehearse(intent.match)));
+    if (request_.verify_first)
+      CKPT_TRY(agree_on_reading(intent, intent.catalog->rehearse(intent.match)));
     for (const Match::Target& target : intent.match.targets) {
       if (!target.view->scratch) touched_.insert(target.view->name);
     }
     modified_ = true;
-    CKPT_TRY(agree(intent.catalog->fill(intent.match)));
+    CKPT_TRY(agree_on_reading(intent, intent.catalog->fill(intent.match)));
     return std::move(intent.restored);
   }
 
-  Status bind(const std::shared_ptr<store::Store>& store, const codec::StepId& id, Intent& intent,
-              std::vector<std::string>& problems) {
+  // Also on the farthest level that any rank has read, which is the length of the joined flags.
+  Status agree_on_reading(Intent& intent, const Status& status) {
+    wire::VoteT vote;
+    vote.flags.resize(cluster::number_of(intent.view ? intent.view->farthest() : Level::kStore));
+    const Result<wire::VerdictT> verdict = agree(std::move(vote), status);
+    if (!verdict) return Error{verdict.code(), " " + verdict.error().message};
+    intent.restored.level = static_cast<Level>(verdict->flags.size());
+    return status_of(*verdict);
+  }
+
+  Status bind(const std::shared_ptr<store::Readable>& store, const codec::StepId& id,
+              Intent& intent, std::vector<std::string>& problems) {
     CKPT_LET(auto step, open_step(store, id, options_.timeout));
     const auto saved_ranks = static_cast<int>(step->manifest().parts.size());
     intent.restored = {.step = id.step, .saved_world_size = saved_ranks};
@@ -238,6 +328,7 @@ class Restore {
 
   const std::shared_ptr<Keeper>& keeper_;
   const Options& options_;
+  sidecar::Tenant* tenant_;
   const Binder& binder_;
   const RestoreOptions& request_;
   bool modified_ = false;
@@ -248,8 +339,9 @@ class Restore {
 
 Result<std::optional<Restored>> restore(const std::shared_ptr<Keeper>& keeper,
                                         const Options& options, std::shared_ptr<store::Store> own,
-                                        const Binder& binder, const RestoreOptions& request) {
-  return Restore(keeper, options, binder, request).run(std::move(own));
+                                        sidecar::Tenant* tenant, const Binder& binder,
+                                        const RestoreOptions& request) {
+  return Restore(keeper, options, tenant, binder, request).run(std::move(own));
 }
 
 }  // namespace ckpt::engine

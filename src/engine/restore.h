@@ -7,9 +7,11 @@
 
 namespace ckpt::engine {
 
-// `own` is the Checkpointer's run, which is read unless the options name another source.
+// `own` is the Checkpointer's run, which is read unless the options name another source. Embedded,
+// there is no tenant.
 Result<std::optional<Restored>> restore(const std::shared_ptr<Keeper>& keeper,
                                         const Options& options, std::shared_ptr<store::Store> own,
-                                        const Binder& binder, const RestoreOptions& request);
+                                        sidecar::Tenant* tenant, const Binder& binder,
+                                        const RestoreOptions& request);
 
 }  // namespace ckpt::engine

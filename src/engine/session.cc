@@ -3,20 +3,27 @@
 #include "base/log.h"
 #include "engine/control.h"
 #include "engine/restore.h"
+#include "sidecar/tenant.h"
 
 namespace ckpt::engine {
 namespace {
 
 Error forked() { return {Code::kInvalid, "a forked process cannot use its parent's Checkpointer"}; }
 
-Status check_level(std::optional<Level> level) {
-  if (!level || *level == Level::kStore) return {};
-  if (*level > Level::kStore)
+// The same on every rank.
+Status check_level(std::optional<Level> level, bool has_agent) {
+  if (level > Level::kStore)
     return fail(Code::kInvalid, "there is no level {}", static_cast<int>(*level));
-  constexpr std::array kNames = {"memory", "peers", "disk"};
+  if (!level || *level == Level::kStore || has_agent) return {};
   return fail(Code::kUnsupported,
               "the level '{}' needs an agent; without one there is only 'store'",
-              kNames.at(static_cast<std::size_t>(*level)));
+              cluster::name_of(*level));
+}
+
+// The agents' slots are theirs to count. The book needs one for a commit and one for the newest.
+Options for_the_keeper(Options options, bool has_agent) {
+  if (has_agent) options.slots = 2;
+  return options;
 }
 
 // Keeps the values that this rank writes, and hashes those that have replicas.
@@ -47,10 +54,16 @@ Status add_values(const State& state, Snapshot::Order& order) {
 
 Result<std::optional<Step>> Receipt::wait(Level level, Time deadline) const {
   if (getpid() != process) return forked();
-  CKPT_TRY(check_level(level));
+  CKPT_TRY(check_level(level, tenant != nullptr));
+  if (level > ceiling) {
+    return fail(Code::kInvalid, "step {} was saved to go no further than the level '{}'",
+                fate->step, cluster::name_of(ceiling));
+  }
   // A failed check reaches the waiter as the failure of its own save.
   if (const auto open = session.lock()) open->fence_if_checked(*fate);
-  return keeper->wait(*fate, deadline);
+  Result<std::optional<Step>> committed = keeper->wait(*fate, deadline);
+  if (!tenant || !committed || !*committed) return committed;
+  return tenant->wait(level, fate->sequence, fate->step, deadline);
 }
 
 Result<std::shared_ptr<Session>> Session::open(const std::string& root, const Options& options) {
@@ -69,9 +82,12 @@ Result<std::shared_ptr<Session>> Session::open(const std::string& root, const Op
 Session::Session(Meeting meeting, const Options& options)
     : options_(options),
       store_(meeting.store),
+      tenant_(meeting.tenant),
+      sink_(tenant_ ? agent_sink(tenant_, options)
+                    : store_sink(store_, meeting.claim.attempt, options)),
       mailbox_(std::make_shared<Mailbox>(options.rank)),
-      keeper_(std::make_shared<Keeper>(options, store_, meeting.claim.attempt, mailbox_)),
-      pool_(options),
+      keeper_(
+          std::make_shared<Keeper>(for_the_keeper(options, tenant_ != nullptr), sink_, mailbox_)),
       workers_(std::make_shared<Workers>(thread_count(options.threads))),
       control_(start_control(std::move(meeting), options, mailbox_, keeper_)) {
   options_.all_gather = nullptr;
@@ -149,7 +165,7 @@ Result<std::shared_ptr<const CopyPlan>> Session::plan(Sequence sequence, const S
   });
   if (!plan) return asked ? plan.error() : keeper_->own(plan.error());
   if (!admitted_) {
-    if (const Status fits = pool_->admit((*plan)->assignment.bytes); !fits)
+    if (const Status fits = sink_->admit((*plan)->assignment.bytes); !fits)
       return keeper_->own(fits.error());
     admitted_ = true;
   }
@@ -158,10 +174,15 @@ Result<std::shared_ptr<const CopyPlan>> Session::plan(Sequence sequence, const S
 
 // Gives no snapshot if the save is skipped.
 Result<std::shared_ptr<Snapshot>> Session::prepare(const State& state, const SaveOptions& request,
-                                                   wire::OfferT& offer, std::size_t& slot) {
+                                                   wire::OfferT& offer, Booking& booking) {
   if (const Status idle = settle(Clock::now() + options_.timeout); !idle)
     return keeper_->own(idle.error());
   if (offer.step < 0) return keeper_->own({Code::kInvalid, "a step cannot be negative"});
+  // Ranks may hear of a lacking level at different times, so this fails the save on all of them.
+  for (const std::optional<Level> level : {request.level, request.require}) {
+    if (tenant_ && level)
+      CKPT_TRY(tenant_->with_ascent([&](auto& ascent) { return ascent.check(*level); }));
+  }
   Snapshot::Order order{.streams = {request.streams.begin(), request.streams.end()},
                         .check = options_.check};
   CKPT_LET(order.plan, plan(offer.sequence, state));
@@ -169,10 +190,11 @@ Result<std::shared_ptr<Snapshot>> Session::prepare(const State& state, const Sav
 
   CKPT_LET(const auto taken, keeper_->take_slot(offer.sequence, offer.must_commit));
   if (!taken) return std::shared_ptr<Snapshot>();
-  slot = taken->slot;
+  booking.slot = taken->slot;
   offer.replaced = taken->replaced;
-  auto memory = pool_->prepare(slot, order.plan->assignment.bytes, order.plan->streams, *workers_);
+  auto memory = sink_->prepare(booking, order, *workers_);
   if (!memory) return keeper_->own(memory.error());
+  if (!*memory) return std::shared_ptr<Snapshot>();
   order.memory = *std::move(memory);
   order.compare = options_.world_size > 1 && keeper_->compared() < compare_since_;
   order.on_captured = [keeper = keeper_, sequence = offer.sequence, step = offer.step,
@@ -191,19 +213,22 @@ Result<std::shared_ptr<Receipt>> Session::save(Step step, const State& state,
   if (!is_ours()) return forked();
   const std::lock_guard lock(calls_);
   CKPT_TRY(check_usable());
-  CKPT_TRY(check_level(request.level));
-  CKPT_TRY(check_level(request.require));
+  CKPT_TRY(check_level(request.level, tenant_ != nullptr));
+  CKPT_TRY(check_level(request.require, tenant_ != nullptr));
+  const Level ceiling = request.level.value_or(Level::kStore);
+  if (request.require > ceiling) return fail(Code::kInvalid, "`require` cannot lie beyond `level`");
   const Sequence sequence = next_sequence();
+  Booking booking{sequence, step, ceiling, request.require};
   // A step that retention would keep for good is not one to skip.
-  const bool milestone = options_.keep_every > 0 && step % options_.keep_every == 0;
+  if (options_.keep_every > 0 && step % options_.keep_every == 0 && ceiling == Level::kStore)
+    booking.required = ceiling;
   wire::OfferT offer{
-      .sequence = sequence, .step = step, .must_commit = request.require || milestone};
-  std::size_t slot = 0;
-  const Result<std::shared_ptr<Snapshot>> prepared = prepare(state, request, offer, slot);
+      .sequence = sequence, .step = step, .must_commit = booking.required.has_value()};
+  const Result<std::shared_ptr<Snapshot>> prepared = prepare(state, request, offer, booking);
   Status status = prepared ? Status() : prepared.error();
   const std::shared_ptr<Snapshot> snapshot = prepared ? *prepared : nullptr;
   // The offer goes first, so that writing can begin while eager tensors are being copied.
-  auto fate = keeper_->offer(std::move(offer), status, slot, snapshot);
+  auto fate = keeper_->offer(std::move(offer), status, booking.slot, snapshot);
   if (snapshot) {
     status = snapshot->start(workers_, Clock::now() + options_.timeout);
     if (!status) status = keeper_->own(status.error());
@@ -215,12 +240,14 @@ Result<std::shared_ptr<Receipt>> Session::save(Step step, const State& state,
       ledger.fail(sequence, step, status.error());
       return ledger.report(sequence).value_or(status.error());
     }
-    const std::optional<Error> earlier = ledger.report_until(sequence - 1);
+    std::optional<Error> earlier = ledger.report_until(sequence - 1);
+    if (!earlier && tenant_) earlier = tenant_->with_ascent(std::mem_fn(&sidecar::Ascent::report));
     if (!earlier) return {};
     return fail(earlier->code, "{}; the save of step {} was made all the same", earlier->message,
                 step);
   }));
-  return std::make_shared<Receipt>(Receipt{weak_from_this(), keeper_, std::move(fate)});
+  return std::make_shared<Receipt>(
+      Receipt{weak_from_this(), keeper_, tenant_, std::move(fate), ceiling});
 }
 
 void Session::abandon(Step step, const std::string& reason) {
@@ -237,6 +264,8 @@ void Session::abandon(Step step, const std::string& reason) {
 
 std::optional<Step> Session::committed() {
   if (!is_ours()) return std::nullopt;
+  if (tenant_)
+    return tenant_->with_ascent([](auto& ascent) { return ascent.reached(Level::kStore); });
   return keeper_->with_ledger([](Ledger& ledger) { return ledger.committed(); });
 }
 
@@ -247,7 +276,7 @@ Result<std::optional<Restored>> Session::restore(const Binder& binder,
   CKPT_TRY(check_usable());
   CKPT_TRY(settle(Clock::now() + options_.timeout));
   CKPT_TRY(keeper_->drain(Time::max()));
-  return engine::restore(keeper_, options_, store_, binder, request);
+  return engine::restore(keeper_, options_, store_, tenant_.get(), binder, request);
 }
 
 void Session::say_goodbye(Time deadline) {
@@ -256,30 +285,60 @@ void Session::say_goodbye(Time deadline) {
   control_.join_until(deadline);
 }
 
+Status Session::close_ledger(const Status& drained) {
+  return keeper_->with_ledger([&](Ledger& ledger) -> Status {
+    if (std::optional<Error> failure = ledger.report_until(sequence_)) return *failure;
+    if (!drained) return Error{drained.code(), drained.error().message + ledger.safety_text()};
+    const std::shared_ptr<Fate>& last = ledger.newest();
+    if (!last || last->committed || last->failure) return {};
+    return fail(Code::kSkipped, "the last save, of step {}, was skipped: a rank had no free slot{}",
+                last->step, ledger.safety_text());
+  });
+}
+
 Status Session::close(Time deadline) {
   if (!is_ours()) return {};
   const std::lock_guard lock(calls_);
   if (std::exchange(closed_, true)) return {};
   Status status = settle(Clock::now() + options_.timeout);
   if (status) status = keeper_->drain(deadline);
-  status = keeper_->with_ledger([&](Ledger& ledger) -> Status {
-    if (std::optional<Error> failure = ledger.report_until(sequence_)) return *failure;
-    if (!status) return Error{status.code(), status.error().message + ledger.safety_text()};
-    const std::shared_ptr<Fate>& last = ledger.newest();
-    if (!last || last->committed || last->failure) return {};
-    return fail(Code::kSkipped, "the last save, of step {}, was skipped: a rank had no free slot{}",
-                last->step, ledger.safety_text());
-  });
+  status = close_ledger(status);
+  if (tenant_) {
+    const Status drained = tenant_->drain(deadline);
+    const std::optional<Error> earlier =
+        tenant_->with_ascent(std::mem_fn(&sidecar::Ascent::report));
+    if (status) status = drained && earlier ? *earlier : drained;
+  }
   // Rank 0 also finishes removing old steps, for as long as the caller's deadline allows.
   constexpr std::chrono::seconds kLeastPatience{3};
   say_goodbye(std::clamp(deadline, Clock::now() + kLeastPatience,
                          Clock::now() + kLeastPatience + options_.timeout));
   keeper_->hang_up({Code::kInvalid, "the Checkpointer is closed"});
   keeper_->release();
-  pool_.reset();
+  sink_->release();
   plans_ = {};
   workers_ = nullptr;
   return status;
+}
+
+void Session::log_drain(const Status& drained, const Fate* last, Time deadline) {
+  const std::string prefix = fmt::format("SIGTERM: {}", printable(store_->path("")));
+  if (last == nullptr) return log_info(prefix + ": nothing was saved since it was opened");
+  std::string problem = keeper_->with_ledger([&](Ledger& ledger) -> std::string {
+    if (last->committed) return "";
+    return (last->failure ? last->failure->message
+            : drained     ? fmt::format("step {} was skipped", last->step)
+                          : drained.error().message) +
+           ledger.safety_text();
+  });
+  if (const Status further = tenant_ ? tenant_->drain(deadline) : Status();
+      !further && problem.empty())
+    problem = further.error().message;
+  if (!problem.empty()) return log_warning(fmt::format("{}: {}", prefix, problem));
+  if (!tenant_ || committed() == last->committed)
+    return log_info(fmt::format("{}: step {} is durable", prefix, committed().value_or(0)));
+  log_info(prefix + ": the last save has gone as far as it may" +
+           tenant_->with_ascent(std::mem_fn(&sidecar::Ascent::safety_text)));
 }
 
 void Session::drain(Time since, bool ending) {
@@ -287,18 +346,7 @@ void Session::drain(Time since, bool ending) {
   if (const Current save = current(); save.snapshot && save.snapshot->awaits_fence())
     fence_quietly(save);
   const auto last = keeper_->with_ledger([](Ledger& ledger) { return ledger.newest(); });
-  const Status drained = keeper_->drain(deadline);
-  const std::string prefix = fmt::format("SIGTERM: {}", printable(store_->path("")));
-  keeper_->with_ledger([&](Ledger& ledger) {
-    if (!last) return log_info(prefix + ": nothing was saved since it was opened");
-    if (last->committed)
-      return log_info(
-          fmt::format("{}: step {} is durable", prefix, ledger.committed().value_or(0)));
-    const std::string why = last->failure ? last->failure->message
-                            : drained     ? fmt::format("step {} was skipped", last->step)
-                                          : drained.error().message;
-    log_warning(fmt::format("{}: {}{}", prefix, why, ledger.safety_text()));
-  });
+  log_drain(keeper_->drain(deadline), last.get(), deadline);
   if (ending)
     say_goodbye(
         std::max(Clock::now() + Millis(200), std::min(deadline, Clock::now() + Millis(2500))));

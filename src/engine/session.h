@@ -7,7 +7,6 @@
 #include "ckpt/checkpointer.h"
 #include "engine/copy_plan.h"
 #include "engine/keeper.h"
-#include "engine/pool.h"
 #include "engine/rendezvous.h"
 
 namespace ckpt::engine {
@@ -18,7 +17,9 @@ class Session;
 struct Receipt {
   std::weak_ptr<Session> session;
   std::shared_ptr<Keeper> keeper;
+  std::shared_ptr<sidecar::Tenant> tenant;  // null when embedded
   std::shared_ptr<const Fate> fate;
+  Level ceiling = Level::kStore;
   pid_t process = getpid();
 
   // Gives nothing at the deadline.
@@ -62,21 +63,24 @@ class Session : public std::enable_shared_from_this<Session> {
   void fence_quietly(const Current& save) const;
   Status settle(Time deadline);
   Result<std::shared_ptr<Snapshot>> prepare(const State& state, const SaveOptions& request,
-                                            wire::OfferT& offer, std::size_t& slot);
+                                            wire::OfferT& offer, Booking& booking);
   Result<std::shared_ptr<const CopyPlan>> plan(Sequence sequence, const State& state);
+  Status close_ledger(const Status& drained);
+  void log_drain(const Status& drained, const Fate* last, Time deadline);
   void say_goodbye(Time deadline);
 
   Options options_;
   pid_t process_ = getpid();
   std::shared_ptr<store::Store> store_;
+  std::shared_ptr<sidecar::Tenant> tenant_;  // null when embedded
+  std::shared_ptr<Sink> sink_;
   std::shared_ptr<Mailbox> mailbox_;
   std::shared_ptr<Keeper> keeper_;
 
   std::mutex calls_;  // one collective call at a time; guards this group
-  std::optional<Pool> pool_;
   std::shared_ptr<Workers> workers_;
   PlanCache plans_;
-  bool admitted_ = false;  // the pool has room for the plan
+  bool admitted_ = false;  // the sink has room for the plan
   Sequence sequence_ = 0;
   Sequence compare_since_ = 0;  // replicas are hashed until a save from here on has passed
   bool closed_ = false;

@@ -23,8 +23,8 @@ Snapshot::Snapshot(Order order)
       checksums_(divide_up(order_.plan->assignment.bytes, kBlockBytes)),
       filled_(order_.plan->chunks()) {}
 
-std::span<const std::byte> Snapshot::bytes() const {
-  return {order_.memory->pages.data(), order_.plan->assignment.bytes};
+std::span<std::byte> Snapshot::bytes() const {
+  return {order_.memory.get(), order_.plan->assignment.bytes};
 }
 
 void Snapshot::begin_tasks(std::size_t count) {
@@ -57,8 +57,8 @@ Error Snapshot::spoil(const Error& error) {
 
 void Snapshot::fill(std::size_t chunk) {
   const CopyPlan& plan = *order_.plan;
-  device::fill_blocks(plan.regions, order_.memory->pages.data(), plan.cuts[chunk],
-                      plan.cuts[chunk + 1], checksums_);
+  device::fill_blocks(plan.regions, order_.memory.get(), plan.cuts[chunk], plan.cuts[chunk + 1],
+                      checksums_);
   {
     const std::lock_guard lock(mutex_);
     filled_[chunk] = true;
@@ -119,7 +119,7 @@ Status Snapshot::start(const std::shared_ptr<Workers>& workers, Time deadline) {
       begin_tasks(1);
     }
     if (plan.first_host_chunk > 0) {
-      download_.emplace(plan.regions, plan.cuts[plan.first_host_chunk], order_.memory->pages.data(),
+      download_.emplace(plan.regions, plan.cuts[plan.first_host_chunk], order_.memory.get(),
                         plan.streams);
       Status queued = download_->queue_until(plan.device_eager_bytes);
       if (queued && plan.device_eager_bytes > 0) queued = plan.streams.lead(order_.streams);

@@ -9,7 +9,6 @@
 #include "base/workers.h"
 #include "device/download.h"
 #include "engine/copy_plan.h"
-#include "engine/pool.h"
 #include "net/messages.h"
 
 namespace ckpt::engine {
@@ -19,7 +18,7 @@ class Snapshot : public std::enable_shared_from_this<Snapshot> {
  public:
   struct Order {
     std::shared_ptr<const CopyPlan> plan;
-    std::shared_ptr<SlotMemory> memory;
+    std::shared_ptr<std::byte> memory;
     std::vector<std::string> values;    // those that this rank writes
     std::vector<wire::Digest> digests;  // of its replicated values
     std::vector<Stream> streams;
@@ -44,7 +43,7 @@ class Snapshot : public std::enable_shared_from_this<Snapshot> {
   // Waits for the slot to be filled up to `offset`. False at the deadline.
   Result<bool> wait_filled(std::uint64_t offset, Time deadline);
   // Valid as far as the slot is filled.
-  [[nodiscard]] std::span<const std::byte> bytes() const;
+  [[nodiscard]] std::span<std::byte> bytes() const;
   [[nodiscard]] const std::vector<std::uint32_t>& checksums() const { return checksums_; }
   [[nodiscard]] const std::vector<std::string>& values() const { return order_.values; }
 

@@ -10,6 +10,7 @@ namespace ckpt::net {
 
 inline constexpr const char* kLoopback = "127.0.0.1";
 
+std::string host_name();
 // Equal in processes that share a loopback interface.
 Hash network_identity();
 

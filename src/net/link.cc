@@ -1,72 +1,36 @@
 #include "net/link.h"
 
 #include <charconv>
-#include <zmq.hpp>
 
 #include "base/sizes.h"
 #include "base/status.h"
+#include "net/zmq_support.h"
 
 namespace ckpt::net {
 namespace {
 
 constexpr int kQueuedMessages = 1 << 16;
-constexpr std::size_t kMostPerPoll = 4096;
-constexpr const char* kAuthEndpoint = "inproc://zeromq.zap.01";
-constexpr const char* kMonitorEndpoint = "inproc://monitor";
 
-void configure(zmq::socket_t& socket) {
-  socket.set(zmq::sockopt::linger, 0);
-  socket.set(zmq::sockopt::sndhwm, kQueuedMessages);
-  socket.set(zmq::sockopt::rcvhwm, kQueuedMessages);
-  socket.set(zmq::sockopt::maxmsgsize, static_cast<std::int64_t>(kMaxFrameBytes));
-}
-
-// These three use the C calls, which report by value: the wrapper throws on an interruption.
-std::vector<std::string> receive(zmq::socket_t& socket) {
-  std::vector<std::string> frames;
-  for (zmq::message_t frame; zmq_msg_recv(frame.handle(), socket.handle(), ZMQ_DONTWAIT) >= 0;) {
-    frames.push_back(frame.to_string());  // a copy, and so aligned
-    if (!frame.more()) break;
+// Gives the guests' public key, as bytes.
+std::string make_keys(Invitation& invitation, Invitation::Key& hub_secret) {
+  if (zmq_curve_keypair(invitation.hub_public.data(), hub_secret.data()) != 0 ||
+      zmq_curve_keypair(invitation.guest_public.data(), invitation.guest_secret.data()) != 0) {
+    throw zmq::error_t();
   }
-  return frames;
-}
-
-bool send_frames(zmq::socket_t& socket, std::initializer_list<std::string_view> frames) {
-  std::size_t left = frames.size();
-  for (const std::string_view frame : frames) {
-    const int more = --left > 0 ? ZMQ_SNDMORE : 0;
-    if (zmq_send(socket.handle(), frame.data(), frame.size(), ZMQ_DONTWAIT | more) < 0)
-      return false;
-  }
-  return true;
-}
-
-void wait_for_input(zmq::socket_t& first, zmq::socket_t& second, int wake, Millis timeout) {
-  std::array<zmq_pollitem_t, 3> items{{{first.handle(), -1, ZMQ_POLLIN, 0},
-                                       {second.handle(), -1, ZMQ_POLLIN, 0},
-                                       {nullptr, wake, ZMQ_POLLIN, 0}}};
-  zmq_poll(items.data(), wake < 0 ? 2 : 3, timeout.count());
+  std::string guest(32, '\0');
+  zmq_z85_decode(reinterpret_cast<std::uint8_t*>(guest.data()), invitation.guest_public.data());
+  return guest;
 }
 
 class HubLink final : public Link {
  public:
   HubLink(const std::string& address, int world_size, Invitation& invitation)
-      : world_size_(world_size) {
-    Invitation::Key secret{};
-    if (zmq_curve_keypair(invitation.hub_public.data(), secret.data()) != 0 ||
-        zmq_curve_keypair(invitation.guest_public.data(), invitation.guest_secret.data()) != 0) {
-      throw zmq::error_t();
-    }
-    zmq_z85_decode(reinterpret_cast<std::uint8_t*>(guest_key_.data()),
-                   invitation.guest_public.data());
-    // Without this handler, CURVE would let any key in.
-    configure(auth_);
-    auth_.bind(kAuthEndpoint);
-    configure(socket_);
+      : world_size_(world_size), doorman_(context_, make_keys(invitation, secret_)) {
+    configure(socket_, kQueuedMessages, kMaxFrameBytes);
     socket_.set(zmq::sockopt::router_mandatory, true);
     socket_.set(zmq::sockopt::backlog, std::max(world_size, 128));
     socket_.set(zmq::sockopt::curve_server, true);
-    socket_.set(zmq::sockopt::curve_secretkey, secret.data());
+    socket_.set(zmq::sockopt::curve_secretkey, secret_.data());
     socket_.set(zmq::sockopt::zap_domain, "ckpt");
     socket_.bind("tcp://" + address + ":*");
     socket_.get(zmq::sockopt::last_endpoint)
@@ -78,8 +42,8 @@ class HubLink final : public Link {
   }
 
   std::vector<Arrival> poll(int wake, Millis timeout) override {
-    wait_for_input(socket_, auth_, wake, timeout);
-    answer_auth_requests();
+    wait_for_input({input_of(socket_), input_of(doorman_.socket())}, wake, timeout);
+    doorman_.answer();
     std::vector<Arrival> arrivals;
     for (std::size_t i = 0; i < kMostPerPoll; ++i) {
       std::vector<std::string> frames = receive(socket_);
@@ -94,27 +58,17 @@ class HubLink final : public Link {
   }
 
  private:
-  // A request is: version, id, domain, address, identity, mechanism, key.
-  void answer_auth_requests() {
-    for (std::size_t i = 0; i < kMostPerPoll; ++i) {
-      const std::vector<std::string> request = receive(auth_);
-      if (request.size() < 2) return;
-      const bool invited = request.size() == 7 && request[5] == "CURVE" && request[6] == guest_key_;
-      send_frames(auth_, {"1.0", request[1], invited ? "200" : "400", "", "", ""});
-    }
-  }
-
   int world_size_;
-  std::string guest_key_ = std::string(32, '\0');
+  Invitation::Key secret_{};
   zmq::context_t context_;
-  zmq::socket_t auth_{context_, zmq::socket_type::rep};
+  Doorman doorman_;
   zmq::socket_t socket_{context_, zmq::socket_type::router};
 };
 
 class GuestLink final : public Link {
  public:
   GuestLink(const Invitation& invitation, int rank) {
-    configure(socket_);
+    configure(socket_, kQueuedMessages, kMaxFrameBytes);
     socket_.set(zmq::sockopt::linger, 500);  // so that a last Bye gets out
     socket_.set(zmq::sockopt::routing_id, std::to_string(rank));
     // A new connection would hide messages lost with the old one.
@@ -122,26 +76,16 @@ class GuestLink final : public Link {
     socket_.set(zmq::sockopt::curve_serverkey, invitation.hub_public.data());
     socket_.set(zmq::sockopt::curve_publickey, invitation.guest_public.data());
     socket_.set(zmq::sockopt::curve_secretkey, invitation.guest_secret.data());
-    if (zmq_socket_monitor(socket_.handle(), kMonitorEndpoint,
-                           ZMQ_EVENT_DISCONNECTED | ZMQ_EVENT_CLOSED) != 0) {
-      throw zmq::error_t();
-    }
-    configure(monitor_);
-    monitor_.connect(kMonitorEndpoint);
     socket_.connect(invitation.endpoint.data());
   }
-  GuestLink(const GuestLink&) = delete;
-  GuestLink& operator=(const GuestLink&) = delete;
-  // An event with nobody to take it would block ZeroMQ's thread.
-  ~GuestLink() override { zmq_socket_monitor(socket_.handle(), nullptr, 0); }
 
   bool send(int /*rank*/, const std::string& bytes) override {
     return send_frames(socket_, {bytes});
   }
 
   std::vector<Arrival> poll(int wake, Millis timeout) override {
-    wait_for_input(socket_, monitor_, wake, timeout);
-    const bool lost = !receive(monitor_).empty();
+    wait_for_input({input_of(socket_), input_of(monitor_.socket())}, wake, timeout);
+    const bool lost = monitor_.next() != 0;
     std::vector<Arrival> arrivals;
     // What the hub sent before it went comes first.
     while (lost || arrivals.size() < kMostPerPoll) {
@@ -155,8 +99,8 @@ class GuestLink final : public Link {
 
  private:
   zmq::context_t context_;
-  zmq::socket_t monitor_{context_, zmq::socket_type::pair};
   zmq::socket_t socket_{context_, zmq::socket_type::dealer};
+  Monitor monitor_{context_, socket_, ZMQ_EVENT_DISCONNECTED | ZMQ_EVENT_CLOSED};
 };
 
 }  // namespace

@@ -42,6 +42,8 @@ class FileWriter final : public Writer {
     return wait_until_pending(queue_.uses_uring() ? kQueueDepth - 1 : 0);
   }
 
+  Status settle() override { return wait_until_pending(0); }
+
   Status finish(std::string_view tail) override {
     const std::uint64_t size = end_ + tail.size();
     if (!tail.empty()) {

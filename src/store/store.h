@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/pages.h"
 #include "ckpt/result.h"
 
 namespace ckpt::store {
@@ -17,8 +18,11 @@ namespace ckpt::store {
 class Writer {
  public:
   virtual ~Writer() = default;
-  // Both ends of `bytes` are page-aligned. They must stay unchanged until finish() or destruction.
+  // Both ends of `bytes` are page-aligned. They must stay unchanged until settle(), finish() or
+  // destruction.
   virtual Status append(std::span<const std::byte> bytes) = 0;
+  // Waits until what was appended has been read, and so may change.
+  virtual Status settle() = 0;
   // Appends the last bytes, of any length, and makes the content durable.
   virtual Status finish(std::string_view tail) = 0;
 };
@@ -29,13 +33,19 @@ class Reader {
   struct Done {
     std::size_t tag = 0;
     Status status;
+    const std::byte* lent =
+        nullptr;  // if set, the bytes lie here rather than where they were wanted
   };
   virtual ~Reader() = default;
+  // The memory that its reads go to. It is asked for once, before the first.
+  virtual Result<Pages> make_buffers(std::uint64_t bytes) { return Pages::map(bytes); }
   // `into` needs room up to the next page boundary. Each start is matched by one wait, also when
   // it fails. An object that is absent, too short or unreadable counts as damaged.
   virtual void start(const std::string& name, std::uint64_t offset, std::span<std::byte> into,
                      std::size_t tag) = 0;
   virtual Done wait() = 0;
+  // The last read with that tag gave wrong bytes. If there is another copy, it is started again.
+  virtual bool retry(std::size_t /*tag*/) { return false; }
 };
 
 // Held until destroyed, or until its process dies.
@@ -46,36 +56,40 @@ class Lease {
 
 enum class Access : std::uint8_t { kShared, kExclusive };
 
-// Names are relative, such as "steps/x". A name that was created, renamed or removed is durable
-// only after sync() of its folder. Calls may block without limit, so callers run them on threads
-// that they can leave behind. Thread-safe.
-class Store {
+// All that reading a step takes. Names are relative, such as "steps/x". Calls may block without
+// limit, so callers run them on threads that they can leave behind. Thread-safe.
+class Readable {
  public:
-  virtual ~Store() = default;
+  virtual ~Readable() = default;
 
   // The name as a user would look for it.
   [[nodiscard]] virtual std::string path(std::string_view name) const = 0;
+  // From `offset` to the end, which must be within `max_bytes`.
+  virtual Result<std::string> read(const std::string& name, std::uint64_t offset,
+                                   std::uint64_t max_bytes) = 0;
+  // Does not wait: fails with kBusy if another lease conflicts.
+  virtual Result<std::unique_ptr<Lease>> lease(const std::string& name, Access access) = 0;
+  virtual std::unique_ptr<Reader> reader() = 0;
+};
+
+// A name that was created, renamed or removed is durable only after sync() of its folder.
+class Store : public Readable {
+ public:
   // Also makes the root. Durable.
   virtual Status make_folder(const std::string& folder) = 0;
   // The bare names in a folder; "" is the root.
   virtual Result<std::vector<std::string>> list(const std::string& folder) = 0;
   virtual Status sync(const std::string& folder) = 0;
 
-  // From `offset` to the end, which must be within `max_bytes`.
-  virtual Result<std::string> read(const std::string& name, std::uint64_t offset,
-                                   std::uint64_t max_bytes) = 0;
   virtual Result<std::uint64_t> size(const std::string& name) = 0;
   // Fails with kExists rather than overwrite. The content is durable on return.
   virtual Status create(const std::string& name, std::string_view bytes) = 0;
   virtual Status rename(const std::string& from, const std::string& to) = 0;
   // Succeeds if the name is already gone.
   virtual Status remove(const std::string& name) = 0;
-  // Does not wait: fails with kBusy if another lease conflicts.
-  virtual Result<std::unique_ptr<Lease>> lease(const std::string& name, Access access) = 0;
 
   // Reserves `bytes` first where the medium can.
   virtual Result<std::unique_ptr<Writer>> writer(const std::string& name, std::uint64_t bytes) = 0;
-  virtual std::unique_ptr<Reader> reader() = 0;
 };
 
 // Setting CKPT_IO=pwrite in the environment turns io_uring off.

@@ -17,15 +17,17 @@ import ckpt
 
 
 class ForkServer:
-    def __init__(self, shim, launcher=()):
+    def __init__(self, shim, launcher=(), trainer=fault_trainer):
         self.control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self.control.settimeout(PATIENCE)
         environment = {**os.environ, "LD_PRELOAD": str(shim), "OPENBLAS_NUM_THREADS": "1"}
-        for name in ("CKPT_IO", "CKPT_HOST", "MASTER_ADDR"):
+        paths = [str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")]
+        environment["PYTHONPATH"] = os.pathsep.join(paths)
+        for name in ("CKPT_AGENT", "CKPT_IO", "CKPT_HOST", "MASTER_ADDR"):
             environment.pop(name, None)
         with theirs:
             self.process = subprocess.Popen(
-                [*launcher, sys.executable, fault_trainer.__file__, str(theirs.fileno())],
+                [*launcher, sys.executable, trainer.__file__, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 env=environment,
             )
@@ -121,12 +123,13 @@ def _unless_failed(outcome):
 
 
 class Job(list):
-    """The ranks of one launch."""
+    """The ranks of one launch. `environment` is for all of them, or a list with one for each."""
 
     def __init__(self, server, root, scratch, world_size, environment):
         self.scratch = scratch
+        each = environment if isinstance(environment, list) else [environment] * world_size
         super().__init__(
-            Rank(server, root, scratch, rank, world_size, environment) for rank in range(world_size)
+            Rank(server, root, scratch, rank, world_size, each[rank]) for rank in range(world_size)
         )
 
     def outcomes(self, name, *arguments, **options):

@@ -165,8 +165,8 @@ class Trainer:
         subprocess.run(["ip", *arguments.split()], check=True, env=environment, timeout=PATIENCE)
 
 
-def obey(channel):
-    trainer = Trainer(*channel.recv())
+def obey(channel, kind):
+    trainer = kind(*channel.recv())
     while True:
         name, arguments, options = channel.recv()
         try:
@@ -177,7 +177,7 @@ def obey(channel):
             channel.send(("bug", traceback.format_exc()))
 
 
-def serve(control):
+def serve(control, kind=Trainer):
     """Answers "fork" with a process id, and a process id with its exit code or "running"."""
     while True:
         request, files, _, _ = socket.recv_fds(control, 64, 2)
@@ -192,7 +192,7 @@ def serve(control):
             try:
                 control.close()
                 os.dup2(files[1], 2)
-                obey(Connection(files[0]))
+                obey(Connection(files[0]), kind)
             finally:
                 os._exit(1)
         for file in files:

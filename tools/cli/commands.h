@@ -36,6 +36,13 @@ struct Arguments {
   bool dry_run = false;
   std::optional<std::uint32_t> keep;
   std::optional<Step> keep_every;
+
+  std::vector<std::string> coordinators;
+  std::string key;
+  std::vector<std::string> command;
+  std::optional<std::uint32_t> restarts;
+  std::vector<std::string> for_agent;  // options that are passed on
+  std::vector<std::string> for_coordinator;
 };
 
 // The same findings for people and for programs.
@@ -43,6 +50,7 @@ struct Report {
   std::string text;
   Json json;
   bool fine = true;
+  std::optional<int> exit_code;  // in place of 0 or 1
 };
 
 Result<Report> ls(const Arguments& arguments);
@@ -50,5 +58,8 @@ Result<Report> inspect(const Arguments& arguments);
 Result<Report> verify(const Arguments& arguments);
 Result<Report> pin(const Arguments& arguments);
 Result<Report> gc(const Arguments& arguments);
+Result<Report> status(const Arguments& arguments);
+Result<Report> keygen(const Arguments& arguments);
+Result<Report> launch(const Arguments& arguments);
 
 }  // namespace ckpt::cli

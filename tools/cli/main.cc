@@ -7,6 +7,7 @@
 #include <iostream>
 
 #include "ckpt/checkpointer.h"
+#include "net/endpoint.h"
 #include "output.h"
 
 namespace ckpt::cli {
@@ -31,6 +32,52 @@ CLI::Option* add_number(CLI::App& app, const std::string& name, std::optional<Nu
   return app.add_option_function<std::string>(name, parse, help)->type_name("N");
 }
 
+CLI::Option* add_coordinator(CLI::App& app, Arguments& arguments, const char* help) {
+  app.add_option("--key", arguments.key, "The cluster's key")->type_name("FILE");
+  const auto split = [&arguments](const std::string& list) {
+    arguments.coordinators = CLI::detail::split(list, ',');
+  };
+  const auto check = [](const std::string& list) {
+    for (const std::string& address : CLI::detail::split(list, ',')) {
+      if (const auto parsed = net::Endpoint::parse(address); parsed.code() == Code::kInvalid)
+        return parsed.error().message;
+    }
+    return std::string();
+  };
+  return app.add_option_function<std::string>("--coordinator", split, help)
+      ->type_name("HOST:PORT[,..]")
+      ->check(check);
+}
+
+void add_status_options(CLI::App& app, Arguments& arguments) {
+  add_coordinator(app, arguments, "The coordinator, and its standbys")
+      ->envname("CKPT_COORDINATOR")
+      ->required();
+}
+
+void add_run_options(CLI::App& app, Arguments& arguments) {
+  app.add_option("command", arguments.command, "After --, such as: torchrun train.py")
+      ->required()
+      ->type_name("");
+  add_number<std::uint32_t>(app, "--restarts", arguments.restarts, 0,
+                            "How often to start a failed command again");
+  add_coordinator(
+      app, arguments,
+      "For several nodes. The node that has this address starts it, unless one is there");
+  const auto pass_on = [&](const char* name, const char* form, std::vector<std::string>& to,
+                           const std::string& as, const char* help) {
+    app.add_option_function<std::string>(
+           name, [&to, as](const std::string& value) { to.push_back(as + "=" + value); }, help)
+        ->type_name(form);
+  };
+  for (const auto& [name, form] :
+       {std::pair("--node", "NAME"), {"--memory", "SIZE"}, {"--disk", "DIR"}})
+    pass_on(name, form, arguments.for_agent, name, "As for ckpt-agent");
+  pass_on("--agent-config", "FILE", arguments.for_agent, "--config", "Its other options, as TOML");
+  for (const char* name : {"--parity", "--group-size"})
+    pass_on(name, "N", arguments.for_coordinator, name, "As for ckpt-coordinator");
+}
+
 int complain(const std::string& message, bool json, int exit_code) {
   std::cerr << "ckpt: " << message << '\n';
   if (json) std::cout << json_text({{"ok", false}, {"error", message}}, 2) << '\n';
@@ -51,7 +98,7 @@ std::string usage_problem(const CLI::App& app, const CLI::ParseError& error) {
 }
 
 int run(int argc, char** argv) {
-  CLI::App app("Looks into and tends the checkpoints of a training run.", "ckpt");
+  CLI::App app("Looks into and tends the checkpoints of a training run, and its cluster.", "ckpt");
   app.set_version_flag("--version", std::string("ckpt ") + version());
   app.require_subcommand(1);
   Arguments arguments;
@@ -59,12 +106,17 @@ int run(int argc, char** argv) {
   Result<Report> (*chosen)(const Arguments&) = nullptr;
   const char* json_help = "Print JSON, errors included";
   app.add_flag("--json", json, json_help);
-  const auto command = [&](const char* name, const char* help,
-                           decltype(chosen) function) -> CLI::App& {
+  const auto bare = [&](const char* name, const char* help,
+                        decltype(chosen) function) -> CLI::App& {
     CLI::App& sub = *app.add_subcommand(name, help);
-    sub.add_option("root", arguments.root, "The run's directory")->required()->type_name("");
     sub.add_flag("--json", json, json_help);
     sub.callback([&chosen, function] { chosen = function; });
+    return sub;
+  };
+  const auto command = [&](const char* name, const char* help,
+                           decltype(chosen) function) -> CLI::App& {
+    CLI::App& sub = bare(name, help, function);
+    sub.add_option("root", arguments.root, "The run's directory")->required()->type_name("");
     return sub;
   };
   const auto add_step = [&](CLI::App& sub, const char* name) {
@@ -94,6 +146,15 @@ int run(int argc, char** argv) {
                    "Also keep multiples of N, or none for 0; default: as the run does");
   collecting.add_flag("--dry-run", arguments.dry_run, "Only say what would go");
 
+  add_status_options(bare("status", "Show a cluster's nodes, and how safe each step is", status),
+                     arguments);
+  add_run_options(bare("run", "Run a launcher, with an agent and a coordinator around it", launch),
+                  arguments);
+  bare("keygen", "Make a key for a cluster's daemons", keygen)
+      .add_option("file", arguments.key, "The new file")
+      ->required()
+      ->type_name("");
+
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
@@ -107,7 +168,7 @@ int run(int argc, char** argv) {
   if (!report) return complain(report.error().message, json, kFailed);
   std::cout << (json ? json_text(report->json, 2) + "\n" : report->text) << std::flush;
   if (!std::cout) return complain("cannot write to standard output", false, kFailed);
-  return report->fine ? 0 : kFailed;
+  return report->exit_code.value_or(report->fine ? 0 : kFailed);
 }
 
 }  // namespace

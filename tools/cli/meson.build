@@ -1,6 +1,17 @@
 ckpt_cli = executable(
   'ckpt',
-  files('inspect.cc', 'ls.cc', 'main.cc', 'output.cc', 'retain.cc', 'verify.cc'),
-  dependencies: [core_dep, dependency('CLI11'), dependency('libcrypto'), dependency('nlohmann_json')],
+  files(
+    'child.cc',
+    'cluster.cc',
+    'inspect.cc',
+    'ls.cc',
+    'main.cc',
+    'output.cc',
+    'retain.cc',
+    'run.cc',
+    'status.cc',
+    'verify.cc',
+  ),
+  dependencies: [service_dep, dependency('nlohmann_json')],
   install: true,
 )

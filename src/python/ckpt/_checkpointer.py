@@ -150,6 +150,8 @@ class Checkpointer:
         group: Any = None,
         timeout: float = 600,
         drain_timeout: float = 25,
+        peers_interval: float = 0,
+        disk_interval: float = 0,
         store_interval: float = 0,
         slots: int = 2,
         memory_bytes: int | None = None,
@@ -165,6 +167,8 @@ class Checkpointer:
             keep_every=optional("keep_every", keep_every, 63),
             timeout_ms=_arguments.milliseconds("timeout", timeout),
             drain_timeout_ms=_arguments.milliseconds("drain_timeout", drain_timeout),
+            peers_interval_ms=_arguments.milliseconds("peers_interval", peers_interval),
+            disk_interval_ms=_arguments.milliseconds("disk_interval", disk_interval),
             store_interval_ms=_arguments.milliseconds("store_interval", store_interval),
             slots=_arguments.whole("slots", slots),
             memory_bytes=optional("memory_bytes", memory_bytes, 63),
@@ -209,7 +213,7 @@ class Checkpointer:
 
     @property
     def committed(self) -> int | None:
-        """The newest step that this Checkpointer has committed."""
+        """The newest step that this Checkpointer has committed to the store."""
         step: int = lib.ckpt_committed(self._handle)
         return None if step == NONE else step
 

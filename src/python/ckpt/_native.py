@@ -39,6 +39,7 @@ class Options(c.Structure):
         ("all_gather_context", _ptr),
         *_fields(_i64, "keep_every store_interval_ms timeout_ms drain_timeout_ms memory_bytes"),
         *_fields(_i32, "rank world_size keep slots threads compare_every check"),
+        *_fields(_i64, "peers_interval_ms disk_interval_ms"),
     )
 
 

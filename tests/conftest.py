@@ -1,3 +1,5 @@
+"""Fixtures for ranks that faults can be injected into."""
+
 import subprocess
 from pathlib import Path
 
@@ -8,7 +10,7 @@ from fault_jobs import ForkServer, Job
 @pytest.fixture(scope="session")
 def fault_shim(tmp_path_factory):
     library = tmp_path_factory.mktemp("shim") / "fault_shim.so"
-    source = Path(__file__).with_name("fault_shim.c")
+    source = Path(__file__).parent / "faults/fault_shim.c"
     flags = ["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"]
     subprocess.run(["cc", *flags, source, "-o", library, "-ldl"], check=True, timeout=120)
     return library

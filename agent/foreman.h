@@ -1,0 +1,31 @@
+// Starts the tasks that the coordinator orders, watches them, and gathers what they make.
+#pragma once
+
+#include "steward.h"
+
+namespace ckpt::agent {
+
+// For the main thread. A run has one task at a time for each of memory, disk and store, so one that
+// is stuck holds up its own level only.
+class Foreman {
+ public:
+  Foreman(Commons& commons, Steward& steward, Disk* disk)
+      : commons_(commons), steward_(steward), disk_(disk) {}
+
+  // Tasks that are no longer listed are cancelled.
+  void assign(Run& run, const std::vector<std::shared_ptr<proto::TaskT>>& tasks);
+  void tend(Run& run, Time now);
+
+ private:
+  Status start(Run& run, Errand& errand);
+  Status take_rooms(Run& run, Errand& errand);
+  static void gather(Run& run, Errand& errand);
+  static void conclude(Errand& errand, const Status& status);
+
+  Commons& commons_;
+  Steward& steward_;
+  Disk* disk_;
+  std::future<void> purging_;
+};
+
+}  // namespace ckpt::agent

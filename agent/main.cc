@@ -1,0 +1,47 @@
+// ckpt-agent: its options.
+#include <algorithm>
+
+#include "agent.h"
+#include "daemon/command_line.h"
+
+int main(int argc, char** argv) {
+  using ckpt::Millis;
+  ckpt::agent::Settings settings;
+  settings.threads = std::max(ckpt::thread_count(0) / 2, 1);
+  ckpt::daemon::CommandLine line("ckpt-agent",
+                                 "Keeps a node's snapshots, and protects, writes and serves them.");
+  line.add_list("--coordinator", "HOST:PORT", settings.coordinators,
+                "The coordinator, and its standbys");
+  line.add_required("--socket", "PATH", settings.socket,
+                    "For trainers, which name it in CKPT_AGENT");
+  line.add("--node", "NAME", settings.node, "Unique in the cluster; default: the host name");
+  line.add("--domain", "NAME", settings.domain,
+           "What fails together, such as a rack; default: the node");
+  line.add_bytes("--memory", settings.memory_bytes,
+                 "For snapshots and parity; default: half of what is free");
+  line.add_number("--slots", settings.slots, 2, 8, "The most snapshots kept for a rank");
+  line.add("--disk", "DIR", settings.disk, "A local folder for the disk level");
+  line.add_bytes("--disk-limit", settings.disk_bytes, "The most to keep there");
+  line.add("--key", "FILE", settings.key, "From `ckpt keygen`; needed beyond loopback");
+  line.add_flag("--tls", settings.tls, "Encrypt the bytes between agents");
+  line.add_list("--allow-user", "USER", settings.users,
+                "Who may use the socket, besides the agent's user");
+  line.add("--listen", "HOST:PORT", settings.listen, "For other agents; default: a free port");
+  line.add("--advertise", "HOST:PORT", settings.advertise, "Where they reach that, if elsewhere");
+  line.add_number("--threads", settings.threads, 1, 16, "For encoding");
+  line.add_bytes("--net-rate", settings.net_rate,
+                 "The most fetched in a second for parity and repair");
+  line.add_bytes("--disk-rate", settings.disk_rate, "The most written to --disk in a second");
+  line.add_bytes("--store-rate", settings.store_rate, "The most written to stores in a second");
+  line.add_bytes("--scrub-rate", settings.scrub_rate, "The most checked in a second");
+  line.add_seconds("--scrub-every", settings.scrub_every, Millis(100),
+                   "How often all that is held is checked");
+  line.add_seconds("--retain", settings.retain, Millis(0),
+                   "How long a run with no trainer is kept");
+  line.add_seconds("--drain-timeout", settings.drain_timeout, Millis(0),
+                   "For the last saves, after SIGTERM");
+  // Threads may still be at work, so nothing static is destroyed.
+  const int code = line.run(argc, argv, [&] { return ckpt::agent::serve(settings); });
+  std::fflush(nullptr);
+  std::_Exit(code);
+}

@@ -1,0 +1,29 @@
+// Checks the agent's options, fills in their defaults, and opens what they name.
+#pragma once
+
+#include <sys/types.h>
+
+#include <set>
+
+#include "disk.h"
+#include "net/bulk.h"
+#include "net/switchboard.h"
+#include "settings.h"
+
+namespace ckpt::agent {
+
+struct Premises {
+  Settings settings;
+  net::BulkTrust trust;
+  std::set<uid_t> users;
+  std::unique_ptr<net::Lines> lines;
+  Descriptor bulk_listener;
+  Descriptor socket_lock;
+  Descriptor listener;
+  std::unique_ptr<Disk> disk;  // null without --disk
+  std::vector<Disk::Found> found;
+};
+
+Result<Premises> open_premises(Settings settings);
+
+}  // namespace ckpt::agent

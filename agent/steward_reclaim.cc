@@ -1,0 +1,134 @@
+// The steward's taking. A save that is not in the store is given up only after --retain.
+#include <algorithm>
+
+#include "base/log.h"
+#include "codec/saved_step.h"
+#include "steward.h"
+
+namespace ckpt::agent {
+namespace {
+
+using cluster::Generation;
+
+// A restarted trainer is back within this, and finds its slots ready.
+constexpr Millis kSpareKeptFor{60000};
+constexpr Millis kRootCheckedEvery{2000};
+
+bool root_is_gone(const proto::RunT& run) {
+  const auto store = store::open_store(run.root);
+  const Result<codec::Run> found = store ? codec::read_run(**store) : store.error();
+  return found ? found->id != run.uuid : found.code() == Code::kNotFound;
+}
+
+bool is_idle(const Run& run) { return run.tenants.empty() && !run.orders.active; }
+
+}  // namespace
+
+bool Steward::destroy(Run& run, std::shared_ptr<Slot> slot, bool force) {
+  if (!pool_.destroy(slot, force)) return false;
+  disown(*slot);
+  std::erase(run.slots, slot);
+  return true;
+}
+
+// Whether all of it may go when another run needs the room.
+bool Steward::is_expendable(const Run& run) const {
+  if (!is_idle(run) || !run.errands.empty()) return false;
+  const auto check = root_checks_.find(run.info->id);
+  if (check != root_checks_.end() && check->second.gone) return true;
+  const auto is_stored = [&](const auto& entry) {
+    return entry.first <= run.rung(Level::kStore).reached ||
+           (!entry.second.has(cluster::Object::layout()) &&
+            entry.first > run.rung(Level::kMemory).reached);
+  };
+  return std::ranges::all_of(run.in_memory, is_stored) &&
+         std::ranges::all_of(run.on_disk, is_stored);
+}
+
+void Steward::make_room(std::uint64_t bytes, Urgency urgency) {
+  const auto destroy_where = [&](const auto& may_go) {
+    for (auto& [id, run] : runs_) {
+      std::vector<std::shared_ptr<Slot>> slots = run.slots;
+      std::ranges::stable_sort(slots, {},
+                               [](const auto& slot) { return slot->shared.generation(); });
+      for (const auto& slot : slots) {
+        if (commons_.memory.free() < bytes && may_go(run, *slot)) destroy(run, slot);
+      }
+    }
+  };
+  destroy_where([](Run& run, const Slot& slot) {
+    return slot.owner == nullptr && (!slot.is_parity || is_idle(run));
+  });
+  if (urgency == Urgency::kSpareSlots) return;
+
+  if (commons_.memory.free() < bytes) commons_.cache.clear();
+  destroy_where([](Run& run, const Slot& slot) {
+    return slot.owner == nullptr || run.slots_of(slot.owner) > 2;
+  });
+  if (urgency == Urgency::kExtraSlots) return;
+
+  for (auto& [id, run] : runs_) {
+    const bool expendable = is_expendable(run);
+    const Generation stored = std::min(run.rung(Level::kStore).reached, {run.info->attempt, 0});
+    for (auto at = run.in_memory.begin();
+         at != run.in_memory.end() && commons_.memory.free() < bytes;) {
+      if (!expendable && at->first > stored) break;
+      at = run.drop_from_memory(at);
+      destroy_where([](Run& /*run*/, const Slot& slot) { return slot.owner == nullptr; });
+    }
+  }
+}
+
+void Steward::reclaim(Run& run, Time now) {
+  const bool expired = now > run.active_at + commons_.settings.retain;
+  if (expired && !(run.in_memory.empty() && run.on_disk.empty())) {
+    log_info(fmt::format("dropping {}, which has had no trainer for {}", printable(run.info->root),
+                         duration_text(commons_.settings.retain)));
+    while (!run.in_memory.empty()) run.drop_from_memory(run.in_memory.begin());
+    while (!run.on_disk.empty()) run.drop_from_disk(run.on_disk.begin());
+  }
+  for (const auto& slot : std::vector(run.slots)) {
+    if (slot->owner != nullptr || slot->pins() > 0 || (slot->is_parity && !is_idle(run))) {
+      slot->needed_at = now;
+    } else if (expired || now > slot->needed_at + kSpareKeptFor) {
+      destroy(run, slot);
+    }
+  }
+
+  RootCheck& check = root_checks_[run.info->id];
+  if (check.running.valid() && is_done(check.running)) check.gone = check.running.get();
+  if (!is_idle(run)) check.gone = false;
+  if (!is_idle(run) || check.running.valid() || now < check.next) return;
+  check.next = now + kRootCheckedEvery;
+  check.running = in_background("ckpt-root", [info = run.info] { return root_is_gone(*info); });
+}
+
+std::uint64_t Steward::disk_used() const {
+  std::uint64_t bytes = 0;
+  for (const auto& [id, run] : runs_) {
+    for (const auto& [generation, holding] : run.on_disk) bytes += holding.bytes();
+    for (const Errand& errand : run.errands) bytes += errand.disk_bytes;
+  }
+  return bytes;
+}
+
+Status Steward::make_disk_room(Run& run, const Job& job, std::uint64_t bytes) {
+  // What lies between the last commit and this save was abandoned.
+  const Generation committed = run.rung(Level::kDisk).reached;
+  for (auto at = run.on_disk.upper_bound(committed);
+       at != run.on_disk.end() && at->first < job.task->save.generation;)
+    at = run.drop_from_disk(at);
+
+  const std::uint64_t limit = commons_.settings.disk_bytes;
+  const auto has_room = [&] { return limit == 0 || disk_used() + bytes <= limit; };
+  for (auto& [id, other] : runs_) {
+    if (has_room() || job.task->repair || !is_expendable(other)) continue;
+    while (!other.on_disk.empty()) other.drop_from_disk(other.on_disk.begin());
+  }
+  if (has_room()) return {};
+  return fail(Code::kIo, "{} more is needed on disk, and {} of the agent's --disk-limit {} is free",
+              bytes_text(bytes), bytes_text(limit - std::min(limit, disk_used())),
+              bytes_text(limit));
+}
+
+}  // namespace ckpt::agent

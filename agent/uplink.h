@@ -1,0 +1,47 @@
+// The agent's side of the control plane. It reports to every coordinator, and obeys the one in the
+// highest epoch.
+#pragma once
+
+#include <map>
+
+#include "cluster/messages.h"
+#include "net/switchboard.h"
+
+namespace ckpt::agent {
+
+// For the main thread.
+class Uplink {
+ public:
+  Uplink(std::unique_ptr<net::Lines> lines, const std::vector<std::string>& addresses);
+
+  // Waits as Lines::poll does, and gives the leader's Orders and Census messages.
+  std::vector<cluster::Message> poll(std::span<const pollfd> others, Millis timeout);
+  // Sends it where it is news, and otherwise a sign of life.
+  void report(const cluster::Message& report, Time now);
+  void ask_leader(const cluster::Message& question);
+
+  [[nodiscard]] bool has_leader() const { return leader_.has_value(); }
+  [[nodiscard]] const std::string& peers_lacking() const { return peers_lacking_; }
+
+ private:
+  struct Line {
+    std::string address;
+    Time heard = Clock::now();
+    Time next_beat;
+    Hash reported;
+    bool missed_orders = false;
+    std::string complaint;  // the last that was logged
+  };
+  bool is_leader(std::size_t line, std::uint64_t realm, std::uint64_t epoch, Time now);
+  void complain(Line& line, const std::string& text);
+
+  std::unique_ptr<net::Lines> connections_;
+  std::vector<Line> lines_;
+  std::optional<std::size_t> leader_;
+  Time leader_heard_;
+  std::uint64_t realm_ = 0;
+  std::map<std::uint64_t, std::uint64_t> epochs_;  // the highest in each realm
+  std::string peers_lacking_;
+};
+
+}  // namespace ckpt::agent

@@ -1,0 +1,111 @@
+#include "daemon/command_line.h"
+
+#include <CLI/CLI.hpp>
+#include <charconv>
+#include <iostream>
+
+#include "ckpt/checkpointer.h"
+
+namespace ckpt::daemon {
+namespace {
+
+template <typename Number>
+std::optional<Number> number_in(const std::string& text) {
+  Number number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  return error == std::errc() && end == text.data() + text.size() ? std::optional(number)
+                                                                  : std::nullopt;
+}
+
+}  // namespace
+
+CommandLine::CommandLine(const char* program, const char* description)
+    : app_(std::make_unique<CLI::App>(description, program)) {
+  app_->set_version_flag("--version", fmt::format("{} {}", program, version()));
+  app_->set_config("--config", "", "A TOML file with these options as its keys")->type_name("FILE");
+  app_->allow_config_extras(CLI::config_extras_mode::error);
+}
+
+CommandLine::~CommandLine() = default;
+
+void CommandLine::add(const char* name, const char* form, std::string& into, const char* help) {
+  app_->add_option(name, into, help)->type_name(form)->default_str(into);
+}
+
+void CommandLine::add_required(const char* name, const char* form, std::string& into,
+                               const char* help) {
+  app_->add_option(name, into, help)->type_name(form)->required();
+}
+
+void CommandLine::add_list(const char* name, const char* form, std::vector<std::string>& into,
+                           const char* help) {
+  app_->add_option(name, into, help)->type_name(form)->delimiter(',');
+}
+
+void CommandLine::add_flag(const char* name, bool& into, const char* help) {
+  app_->add_flag(name, into, help);
+}
+
+void CommandLine::add_parsed(const char* name, const char* form, const std::string& initial,
+                             const char* help, std::function<Status(const std::string&)> parse) {
+  const auto take = [name, parse = std::move(parse)](const std::string& text) {
+    if (const Status parsed = parse(text); !parsed)
+      throw CLI::ValidationError(name, parsed.error().message);
+  };
+  app_->add_option_function<std::string>(name, take, help)->type_name(form)->default_str(initial);
+}
+
+void CommandLine::add_number(const char* name, int& into, int least, int most, const char* help) {
+  add_parsed(name, "N", std::to_string(into), help,
+             [&into, least, most](const std::string& text) -> Status {
+               const std::optional<int> number = number_in<int>(text);
+               if (!number || *number < least || *number > most)
+                 return fail(Code::kInvalid, "{} is not a whole number from {} to {}",
+                             in_quotes(text), least, most);
+               into = *number;
+               return {};
+             });
+}
+
+void CommandLine::add_bytes(const char* name, std::uint64_t& into, const char* help) {
+  add_parsed(name, "SIZE", into == 0 ? "" : bytes_text(into), help,
+             [&into](const std::string& text) -> Status {
+               CKPT_LET(into, parse_bytes(text));
+               return {};
+             });
+}
+
+void CommandLine::add_seconds(const char* name, Millis& into, Millis least, const char* help) {
+  const std::string initial = fmt::format("{:g}", static_cast<double>(into.count()) / 1000);
+  add_parsed(name, "SECONDS", initial, help, [&into, least](const std::string& text) -> Status {
+    constexpr double kYear = 366 * 86400e3;
+    const double millis = number_in<double>(text).value_or(-1) * 1000;
+    if (!(millis >= static_cast<double>(least.count()) && millis <= kYear)) {
+      return fail(Code::kInvalid, "{} is not a number of seconds from {} to a year",
+                  in_quotes(text), duration_text(least));
+    }
+    into = Millis(static_cast<std::int64_t>(millis));
+    return {};
+  });
+}
+
+int CommandLine::run(int argc, char** argv, const std::function<Status()>& serve) {
+  const std::string program = app_->get_name();
+  try {
+    app_->parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    if (error.get_exit_code() == 0) return app_->exit(error);
+    std::string text = error.what();
+    if (constexpr std::string_view kObscure = "INI was not able to parse ";
+        text.starts_with(kObscure))
+      text = "--config: there is no option " + in_quotes(text.substr(kObscure.size()));
+    std::cerr << fmt::format("{}: {}; see `{} --help`\n", program, printable(text), program);
+    return 2;
+  }
+  const Status status = serve();
+  if (status) return 0;
+  std::cerr << program << ": " << status.error().message << '\n';
+  return status.code() == Code::kInvalid ? 2 : 1;
+}
+
+}  // namespace ckpt::daemon

@@ -1,0 +1,47 @@
+#include "daemon/process.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+
+#include <csignal>
+
+#include "base/thread.h"
+
+namespace ckpt::daemon {
+
+StopSignals::StopSignals() {
+  sigset_t stops;
+  sigemptyset(&stops);
+  sigaddset(&stops, SIGTERM);
+  sigaddset(&stops, SIGINT);
+  sigprocmask(SIG_BLOCK, &stops, nullptr);
+  file_ = Descriptor(signalfd(-1, &stops, SFD_CLOEXEC | SFD_NONBLOCK));
+  std::signal(SIGPIPE, SIG_IGN);
+  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+  }
+}
+
+bool StopSignals::arrived() const {
+  signalfd_siginfo signal{};
+  return read(file_.get(), &signal, sizeof signal) > 0;
+}
+
+Result<Descriptor> lock_file(const std::string& path, const char* holder) {
+  Descriptor file(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
+  if (!file) return system_error(errno, "create", path);
+  // One that was just killed keeps its lock while its memory is freed.
+  const Time deadline = Clock::now() + Millis(2000);
+  while (flock(file.get(), LOCK_EX | LOCK_NB) != 0) {
+    if (errno != EWOULDBLOCK) return system_error(errno, "lock", path);
+    if (Clock::now() > deadline)
+      return fail(Code::kBusy, "another {} is running, and holds {}", holder, printable(path));
+    std::this_thread::sleep_for(Millis(10));
+  }
+  return file;
+}
+
+}  // namespace ckpt::daemon

@@ -1,0 +1,27 @@
+// What a long-running process needs from the system.
+#pragma once
+
+#include <string>
+
+#include "base/descriptor.h"
+#include "ckpt/result.h"
+
+namespace ckpt::daemon {
+
+// Turns SIGTERM and SIGINT into a descriptor, ignores SIGPIPE, and raises the limit on open files.
+// Make it before any thread.
+class StopSignals {
+ public:
+  StopSignals();
+  [[nodiscard]] int descriptor() const { return file_.get(); }
+  // Takes one signal, if there is one.
+  [[nodiscard]] bool arrived() const;
+
+ private:
+  Descriptor file_;
+};
+
+// Held until the descriptor closes. `holder` names the kind of process, for the error.
+Result<Descriptor> lock_file(const std::string& path, const char* holder);
+
+}  // namespace ckpt::daemon

@@ -1,0 +1,22 @@
+#include "engine/sink.h"
+
+namespace ckpt::engine {
+
+Status wait_filled(Snapshot& snapshot, std::uint64_t offset, FlushSignals& signals) {
+  while (!signals.cancelled) {
+    CKPT_LET(const bool filled, snapshot.wait_filled(offset, Clock::now() + Millis(100)));
+    ++signals.heartbeat;  // a copy that hangs is not the disk's fault, and has its own deadline
+    if (filled) return {};
+  }
+  return Error{Code::kSkipped, "the write was cancelled"};
+}
+
+std::string index_of(const Snapshot& snapshot, const std::string& object) {
+  const std::uint64_t bytes = snapshot.bytes().size();
+  codec::PartIndex index{
+      .bytes = bytes, .checksums = snapshot.checksums(), .values = snapshot.values()};
+  if (bytes > 0) index.extents.push_back({0, bytes, object, 0});
+  return codec::encode(index);
+}
+
+}  // namespace ckpt::engine

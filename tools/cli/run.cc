@@ -1,0 +1,168 @@
+// `ckpt run`: a launcher, with an agent and perhaps a coordinator around it.
+#include <fmt/format.h>
+#include <sys/socket.h>
+
+#include <csignal>
+#include <filesystem>
+
+#include "base/log.h"
+#include "child.h"
+#include "cluster.h"
+#include "net/address.h"
+#include "net/channel.h"
+#include "net/endpoint.h"
+
+namespace ckpt::cli {
+namespace {
+
+namespace fs = std::filesystem;
+using Words = std::vector<std::string>;
+
+constexpr Millis kStartPatience{30000};
+constexpr Millis kDrainPatience = std::chrono::minutes(10);  // the agent's own limit comes first
+constexpr Millis kOthersPatience{30000};
+constexpr Millis kRestartEvery{1000};
+
+// Beside this program, or else on the path.
+std::string sibling(const char* name) {
+  std::error_code ignored;
+  const fs::path beside = fs::read_symlink("/proc/self/exe", ignored).replace_filename(name);
+  return fs::exists(beside, ignored) ? beside.native() : name;
+}
+
+// The address with its port, if it is this machine's and nobody has it.
+std::optional<std::string> if_free(const std::string& address) {
+  const Result<net::Endpoint> endpoint = net::Endpoint::parse(address);
+  const Descriptor probe(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  const int on = 1;
+  setsockopt(probe.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+  if (!endpoint || bind(probe.get(), endpoint->raw(), sizeof endpoint->address) != 0)
+    return std::nullopt;
+  return net::own_endpoint(probe.get()).text();
+}
+
+class Launch {
+ public:
+  Launch(Arguments arguments, fs::path folder)
+      : arguments_(std::move(arguments)), folder_(std::move(folder)) {
+    sigemptyset(&signals_);
+    for (const int number : {SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2, SIGCHLD})
+      sigaddset(&signals_, number);
+    sigprocmask(SIG_BLOCK, &signals_, nullptr);
+  }
+
+  Result<Report> run() {
+    CKPT_TRY(start_daemons());
+    Child command(arguments_.command, false);
+    CKPT_TRY(command.start());
+    std::uint32_t restarts = 0;
+    for (; supervise(command) != 0 && !stopping_ && restarts < arguments_.restarts.value_or(0);
+         ++restarts) {
+      log_warning(fmt::format("the command ended with {}; restart {} of {}", *command.exit_code(),
+                              restarts + 1, *arguments_.restarts));
+      CKPT_TRY(command.start());
+    }
+    const bool drained = agent_->stop(kDrainPatience) == 0;
+    if (coordinator_ && is_shared_) await_other_nodes();
+    const int code = *command.exit_code() == 0 && !drained ? 1 : *command.exit_code();
+    return Report{.json = {{"ok", code == 0},
+                           {"exit_code", *command.exit_code()},
+                           {"restarts", restarts},
+                           {"drained", drained}},
+                  .exit_code = code};
+  }
+
+ private:
+  Status start_daemons() {
+    is_shared_ = !arguments_.coordinators.empty();
+    if (!is_shared_) arguments_.coordinators = {std::string(net::kLoopback) + ":0"};
+    const Words key = arguments_.key.empty() ? Words() : Words{"--key=" + arguments_.key};
+    if (const auto here = arguments_.coordinators.size() == 1 ? if_free(arguments_.coordinators[0])
+                                                              : std::nullopt) {
+      if (!is_shared_) arguments_.coordinators = {*here};
+      CKPT_TRY(start(coordinator_, {{sibling("ckpt-coordinator"), "--listen=" + *here,
+                                     "--state=" + (folder_ / "state").native()},
+                                    key,
+                                    arguments_.for_coordinator}));
+    }
+    const std::string coordinators = fmt::format("{}", fmt::join(arguments_.coordinators, ","));
+    const std::string socket = folder_ / "agent";
+    CKPT_TRY(start(agent_,
+                   {{sibling("ckpt-agent"), "--coordinator=" + coordinators, "--socket=" + socket},
+                    key,
+                    arguments_.for_agent}));
+    for (const Time deadline = Clock::now() + kStartPatience; !net::Channel::connect(socket);) {
+      if (agent_->exit_code() || Clock::now() > deadline)
+        return fail(Code::kIo, "the agent did not start");
+      std::this_thread::sleep_for(Millis(10));
+    }
+    // Another `ckpt run` on this machine may have taken the address first.
+    if (std::string address; coordinator_ && !ask_coordinators(arguments_, Millis(5000), address))
+      return fail(Code::kIo, "the coordinator did not start");
+    if (coordinator_ && coordinator_->exit_code()) coordinator_.reset();
+    setenv("CKPT_AGENT", socket.c_str(), 1);
+    setenv("CKPT_COORDINATOR", coordinators.c_str(), 1);
+    return {};
+  }
+
+  static Status start(std::optional<Child>& child, std::initializer_list<Words> lists) {
+    Words words;
+    for (const Words& list : lists) words.insert(words.end(), list.begin(), list.end());
+    return child.emplace(std::move(words), true).start();
+  }
+
+  // Passes signals on, and restarts daemons, until the command ends.
+  int supervise(Child& command) {
+    for (bool ended = false; !ended;) {
+      ended = command.exit_code().has_value();
+      siginfo_t signal{};
+      const timespec wait{0, ended ? 0 : 200'000'000};
+      while (sigtimedwait(&signals_, &signal, &wait) > 0 && signal.si_signo != SIGCHLD) {
+        stopping_ |= signal.si_signo != SIGUSR1 && signal.si_signo != SIGUSR2;
+        if (signal.si_code != SI_KERNEL) command.signal(signal.si_signo);  // else the terminal has
+      }
+      for (std::optional<Child>* daemon : {&coordinator_, &agent_}) {
+        if (!*daemon || !(*daemon)->exit_code() ||
+            Clock::now() < (*daemon)->started() + kRestartEvery)
+          continue;
+        log_warning(fmt::format("the {} ended with {}, and is started again",
+                                daemon == &agent_ ? "agent" : "coordinator",
+                                *(*daemon)->exit_code()));
+        if (const Status started = (*daemon)->start(); !started)
+          log_warning(started.error().message);
+      }
+    }
+    return *command.exit_code();
+  }
+
+  // Their agents need the coordinator to drain.
+  void await_other_nodes() {
+    for (const Time deadline = Clock::now() + kOthersPatience; Clock::now() < deadline;) {
+      std::string address;
+      const Result<proto::OverviewT> overview = ask_coordinators(arguments_, Millis(3000), address);
+      if (!overview || std::ranges::none_of(overview->nodes, &proto::NodeStatusT::alive)) return;
+      std::this_thread::sleep_for(Millis(100));
+    }
+  }
+
+  Arguments arguments_;
+  fs::path folder_;
+  sigset_t signals_{};
+  bool is_shared_ = false;
+  bool stopping_ = false;
+  std::optional<Child> coordinator_;
+  std::optional<Child> agent_;
+};
+
+}  // namespace
+
+Result<Report> launch(const Arguments& arguments) {
+  std::error_code ignored;
+  std::string folder = fs::temp_directory_path(ignored) / "ckpt-run-XXXXXX";
+  if (mkdtemp(folder.data()) == nullptr) return system_error(errno, "create", folder);
+  Result<Report> report = Launch(arguments, fs::absolute(folder, ignored)).run();
+  fs::remove_all(folder, ignored);
+  return report;
+}
+
+}  // namespace ckpt::cli
