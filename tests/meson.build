@@ -20,6 +20,17 @@ host_tests = executable(
 )
 test('host', host_tests, timeout: 900)
 
+cluster_tests = executable(
+  'cluster_tests',
+  'cluster/cluster_test.cc',
+  'coordinator/council_test.cc',
+  'erasure/erasure_test.cc',
+  'support/support.cc',
+  dependencies: [council_dep, gtest_dep],
+  override_options: ['optimization=0'],
+)
+test('cluster', cluster_tests, timeout: 900)
+
 c_api_test = executable('c_api_test', 'client/c_api_test.c', dependencies: ckpt_dep)
 test('c_api', c_api_test, timeout: 300)
 

@@ -167,9 +167,9 @@ TEST(Format, NoFileCanNameAnObjectOutsideItsRun) {
 using Extents = RunTest;
 
 TEST_F(Extents, APartMayLieInSeveralObjectsAtAnyOffset) {
-  constexpr std::int64_t kLength = 40'000;
-  const Numbers numbers = whole("", {kLength}, 1).data;
-  const std::string bytes(reinterpret_cast<const char*>(numbers.data()), 4 * kLength);
+  constexpr std::int64_t kElements = 40'000;
+  const Numbers numbers = whole("", {kElements}, 1).data;
+  const std::string bytes(reinterpret_cast<const char*>(numbers.data()), 4 * kElements);
   const std::string own = part_name(kId.generation, 0);
   const std::string older = part_name({1, 1}, 0);
   PartIndex index{bytes.size(),
@@ -187,7 +187,7 @@ TEST_F(Extents, APartMayLieInSeveralObjectsAtAnyOffset) {
   must(store->create(in_folder(kObjects, older), "pad" + bytes.substr(kBlockBytes, kBlockBytes)));
   must(publisher.publish(
       {kId,
-       std::make_shared<const layout::Layout>(sample_layout(kLength)),
+       std::make_shared<const layout::Layout>(sample_layout(kElements)),
        {{own, bytes.size(), head.size(), frame.size(), hash_of(frame), {older}}}}));
   EXPECT_EQ(load(root(), "weight"), numbers);
 

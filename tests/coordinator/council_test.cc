@@ -1,0 +1,292 @@
+// The coordinator's logic on a clock of its own, with nodes that only keep books.
+#include "council.h"
+
+#include <algorithm>
+
+#include "support/support.h"
+
+namespace ckpt::test {
+namespace {
+
+using cluster::rung;
+using coordinator::Term;
+using proto::Duty;
+
+// Rank i lies on node i.
+class Books {
+ public:
+  struct Node {
+    proto::ReportT report;
+    proto::OrdersT orders;
+    bool up = true;
+    bool stalled = false;
+    std::optional<Error> failure;
+
+    [[nodiscard]] proto::RunReportT& run() const { return *report.runs[0]; }
+  };
+
+  Books(std::uint32_t ranks, std::uint32_t spares, const coordinator::Policy& policy)
+      : ranks_(ranks), policy_(policy) {
+    for (std::uint32_t i = 0; i < ranks + spares; ++i) boot(i);
+    restart_coordinator();
+  }
+
+  // With nothing in its memory.
+  void boot(std::uint32_t index) {
+    Node& node = nodes[index] = {};
+    const std::string name = "n" + std::to_string(index);
+    node.report.node = std::make_shared<proto::NodeT>(
+        proto::NodeT{.name = name, .domain = name, .incarnation = ++boots_});
+    proto::RunReportT& run = *node.report.runs.emplace_back(std::make_shared<proto::RunReportT>());
+    run.run = std::make_shared<proto::RunT>(proto::RunT{.id = std::string(32, 'a'),
+                                                        .root = "/run",
+                                                        .attempt = 1,
+                                                        .timeout_ms = 600000,
+                                                        .intervals_ms = {0, 0, 0, 0}});
+    run.wanted.resize(4);
+    run.heard = cluster::blank_standing();
+    run.tenants = index < ranks_ ? 1 : 0;
+    run.slots = index < ranks_ ? 4 : 0;
+  }
+
+  void restart_coordinator() {
+    council.emplace(policy_, now);
+    term = Term{1, ++epochs_};
+    pass(Millis(1000));
+  }
+
+  void kill(std::uint32_t index) {
+    nodes[index].up = false;
+    council->hang_up(caller_of(nodes[index]), now);
+  }
+
+  void save(std::uint64_t sequence, Level ceiling, Level required = Level::kMemory) {
+    for (std::uint32_t rank = 0; rank < ranks_; ++rank) {
+      const cluster::Save made{.generation = {1, sequence},
+                               .step = static_cast<Step>(sequence),
+                               .world_size = ranks_,
+                               .ceiling = ceiling,
+                               .required = required};
+      holding(nodes[rank], made).parts = {{rank, (rank + 1) * kMiB, 100, {sequence, rank}}};
+    }
+  }
+
+  void pass(Millis time) {
+    for (const Time end = now + time; now < end; now += Millis(50)) {
+      for (const auto& [index, node] : nodes) {
+        if (node.up)
+          must(council->receive(caller_of(node),
+                                must(cluster::decode(cluster::encode(node.report))), now));
+      }
+      for (const auto& send : council->tick(term, now).sends) {
+        for (auto& [index, node] : nodes) {
+          if (caller_of(node) == send.caller)
+            node.orders = must(cluster::decode_as<proto::OrdersT>(send.bytes));
+        }
+      }
+      for (auto& [index, node] : nodes) obey(node);
+    }
+  }
+
+  proto::OverviewT overview() {
+    must(council->receive("status", proto::QueryT(), now));
+    return must(cluster::decode_as<proto::OverviewT>(council->tick(term, now).sends.back().bytes));
+  }
+  proto::RungT standing(Level level) { return rung(*overview().runs.at(0)->standing, level); }
+  // Of the newest step that can be had.
+  int survives() {
+    const auto steps = overview().runs.at(0)->steps;
+    return steps.empty() ? -2 : steps.back()->survives;
+  }
+
+  std::map<std::uint32_t, Node> nodes;
+  std::optional<coordinator::Council> council;
+  std::optional<Term> term;
+  Time now = Time() + std::chrono::hours(1);
+  std::vector<std::pair<Duty, Step>> done;
+
+ private:
+  static std::string caller_of(const Node& node) {
+    return std::to_string(node.report.node->incarnation);
+  }
+
+  static proto::HoldingT& holding(Node& node, const cluster::Save& save) {
+    for (const auto& held : node.run().holdings) {
+      if (held->save.generation == save.generation) return *held;
+    }
+    proto::HoldingT& made = *node.run().holdings.emplace_back(std::make_shared<proto::HoldingT>());
+    made.save = save;
+    made.committed = true;
+    return made;
+  }
+
+  void obey(Node& node) {
+    if (!node.up || !node.orders.standing) return;
+    node.run().heard = node.orders.standing;
+    for (const auto& task : node.orders.tasks) {
+      if (node.stalled ||
+          std::ranges::count(node.run().outcomes, task->id, &proto::OutcomeT::task) > 0)
+        continue;
+      const Error error = node.failure.value_or(Error{Code::kOk, ""});
+      node.run().outcomes.push_back(std::make_shared<proto::OutcomeT>(
+          proto::OutcomeT{.task = task->id,
+                          .code = static_cast<std::uint8_t>(error.code),
+                          .error = error.message,
+                          .parts = task->parts}));
+      if (node.failure) continue;
+      done.emplace_back(task->duty, task->save.step);
+      if (task->duty != Duty::Build) continue;
+      proto::HoldingT& held = holding(node, task->save);
+      held.parts = task->parts;
+      held.group = task->group;
+      held.member = task->member;
+    }
+  }
+
+  std::uint32_t ranks_;
+  coordinator::Policy policy_;
+  std::uint64_t boots_ = 0;
+  std::uint64_t epochs_ = 0;
+};
+
+constexpr Millis kAWhile{600};
+
+std::vector<Step> steps_done(const Books& books, Duty duty) {
+  std::vector<Step> steps;
+  for (const auto& [each, step] : books.done) {
+    if (each == duty) steps.push_back(step);
+  }
+  return steps;
+}
+
+TEST(Council, ALevelCommitsOnlyOnceEveryNodeIsDoneAndSaysWhoIsNot) {
+  Books books(3, 0, {.parity = 1});
+  books.nodes[2].stalled = true;
+  books.save(1, Level::kStore);
+  books.pass(kAWhile);
+  for (const Level level : {Level::kPeers, Level::kStore}) {
+    EXPECT_EQ(books.standing(level).reached.sequence, 0);
+    EXPECT_TRUE(contains(books.standing(level).waiting, {"step 1", "by n2"}));
+  }
+  EXPECT_EQ(books.survives(), 0);
+  books.nodes[2].stalled = false;
+  books.pass(kAWhile);
+  EXPECT_EQ(books.standing(Level::kPeers).step, 1);
+  EXPECT_EQ(books.standing(Level::kStore).step, 1);
+  EXPECT_EQ(books.survives(), 1);
+}
+
+TEST(Council, ASlowLevelSkipsAheadButNeverPastARequiredSave) {
+  Books books(1, 0, {.parity = 0});
+  books.nodes[0].stalled = true;
+  for (std::uint64_t sequence = 1; sequence <= 6; ++sequence) {
+    books.save(sequence, Level::kStore, sequence == 3 ? Level::kStore : Level::kMemory);
+    books.pass(Millis(100));
+  }
+  books.nodes[0].stalled = false;
+  books.pass(2 * kAWhile);
+  EXPECT_EQ(steps_done(books, Duty::Publish), std::vector<Step>({1, 3, 6}));
+}
+
+TEST(Council, TheProtectedSaveIsHeldUntilTheNextIsProtected) {
+  Books books(3, 0, {.parity = 1});
+  books.save(1, Level::kPeers);
+  books.pass(kAWhile);
+  books.nodes[1].stalled = true;
+  books.save(2, Level::kPeers);
+  books.pass(kAWhile);
+  EXPECT_EQ(books.nodes[0].orders.hold, std::vector<codec::Generation>({{1, 1}, {1, 2}}));
+  books.nodes[1].stalled = false;
+  books.pass(kAWhile);
+  EXPECT_EQ(books.nodes[0].orders.hold, std::vector<codec::Generation>({{1, 2}}));
+}
+
+TEST(Council, WhatAStepSurvivesFallsWithEachLossUntilItIsGone) {
+  Books books(6, 0, {.parity = 2, .group_size = 6});
+  books.save(1, Level::kPeers);
+  books.pass(kAWhile);
+  for (const int expected : {2, 1, 0}) {
+    EXPECT_EQ(books.survives(), expected);
+    books.kill(5 - expected);
+    books.pass(kAWhile);
+  }
+  EXPECT_TRUE(books.overview().runs.at(0)->steps.empty());
+}
+
+TEST(Council, ASpareStandsInOnlyIfTheLostNodeStaysAway) {
+  for (const bool returns : {true, false}) {
+    Books books(3, 1, {.parity = 1});
+    books.save(1, Level::kPeers);
+    books.pass(kAWhile);
+    books.kill(1);
+    books.pass(kAWhile);
+    EXPECT_EQ(books.survives(), 0);
+    if (returns) books.boot(1);
+    books.pass(Millis(4000));
+    EXPECT_EQ(books.survives(), 1);
+    EXPECT_EQ(books.nodes[3].run().holdings.empty(), returns);
+  }
+}
+
+TEST(Council, ANewOneLearnsEverythingFromTheReportsAndRepeatsNothing) {
+  Books books(3, 0, {.parity = 1});
+  books.save(1, Level::kStore);
+  books.pass(kAWhile);
+  const auto before = books.done;
+  books.restart_coordinator();
+  EXPECT_EQ(books.nodes[0].orders.epoch, 2);
+  EXPECT_EQ(books.standing(Level::kStore).step, 1);
+  EXPECT_EQ(books.nodes[0].orders.hold, std::vector<codec::Generation>({{1, 1}}));
+  EXPECT_EQ(books.done, before);
+}
+
+TEST(Council, AStandbyGivesNoOrders) {
+  Books books(2, 0, {.parity = 1});
+  books.term.reset();
+  books.save(1, Level::kStore);
+  books.pass(kAWhile);
+  EXPECT_TRUE(books.done.empty());
+  EXPECT_FALSE(books.overview().leading);
+  books.term = Term{1, 5};
+  books.pass(kAWhile);
+  EXPECT_EQ(books.standing(Level::kStore).step, 1);
+}
+
+TEST(Council, AFailedFlushIsToldToAllDiscardedAndNeverPublished) {
+  Books books(2, 0, {.parity = 0});
+  books.nodes[1].failure = Error{Code::kIo, "the disk is full"};
+  books.save(1, Level::kStore);
+  books.pass(kAWhile);
+  EXPECT_EQ(rung(*books.nodes[0].orders.standing, Level::kStore).error, "n1: the disk is full");
+  EXPECT_EQ(steps_done(books, Duty::Discard), std::vector<Step>({1}));
+  books.nodes[1].failure.reset();
+  books.save(2, Level::kStore);
+  books.pass(Millis(2000));
+  EXPECT_EQ(steps_done(books, Duty::Publish), std::vector<Step>({2}));
+}
+
+TEST(Council, TooFewNodesAreSaidSoAndGetNoParity) {
+  Books books(2, 0, {.parity = 2});
+  books.save(1, Level::kPeers, Level::kPeers);
+  books.pass(kAWhile);
+  EXPECT_TRUE(contains(books.council->pulse().peers_lacking, {"at least 3 nodes", "has 2"}));
+  EXPECT_EQ(books.standing(Level::kPeers).failed.sequence, 1);
+  EXPECT_TRUE(books.done.empty());
+}
+
+TEST(Membership, ASilentNodeIsLostAndItsNameIsFreeOnlyThen) {
+  Books books(2, 0, {.node_timeout = Millis(3000)});
+  books.nodes[1].up = false;
+  proto::ReportT twin = books.nodes[1].report;
+  twin.node->incarnation = 99;
+  books.pass(Millis(2500));
+  EXPECT_TRUE(books.overview().nodes.at(1)->alive);
+  EXPECT_TRUE(fails(books.council->receive("twin", twin, books.now), Code::kExists, {"'n1'"}));
+  books.pass(Millis(1000));
+  EXPECT_FALSE(books.overview().nodes.at(1)->alive);
+  must(books.council->receive("twin", twin, books.now));
+  EXPECT_TRUE(books.overview().nodes.at(1)->alive);
+}
+
+}  // namespace
+}  // namespace ckpt::test
