@@ -1,6 +1,8 @@
 """PyTorch on a real GPU. The "cuda" cases skip without one, and "cpu" runs the same bodies."""
 
+import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -197,3 +199,33 @@ def test_check_names_a_tensor_written_before_the_fence(tmp_path, device):
             cp.fence()
     assert caught.value.code == "modified"
     assert "steady" not in str(caught.value)
+
+
+def test_device_tensors_go_through_an_agents_registered_slots_and_back(tmp_path, monkeypatch):
+    """On the double of libcuda, so it needs no GPU."""
+    here = Path(__file__).resolve().parent
+    double = here.parent / "double"  # in the GPU bundle, where the tools are on the path
+    if not double.is_dir():
+        double = Path(os.environ["CKPT_BUILD"], "tests/device/double")
+        monkeypatch.syspath_prepend(here.parents[1] / "tools")
+    from local_cluster import local_cluster
+
+    def trainer(action, status):
+        settings = {"CKPT_AGENT": cluster.socket_of("node0"), "LD_LIBRARY_PATH": str(double)}
+        command = [sys.executable, here / "double_trainer.py", action, tmp_path]
+        done = subprocess.run(
+            command, env=os.environ | settings, capture_output=True, text=True, timeout=300
+        )
+        assert done.returncode == status, done.stderr
+        return json.loads(done.stdout)
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with local_cluster(1, slots=2, memory="64MiB") as cluster:
+        saved = trainer("save", -signal.SIGKILL)
+        restored = trainer("restore", 0)
+    assert (saved["registrations"], saved["unregistrations"]) == (2, 0)  # each slot, once
+    assert saved["queued_to_host_bytes"] == saved["steps"] * saved["bytes"]
+    assert saved["ckpt_blocking_copies"] == saved["refusals"] == restored["refusals"] == 0
+    assert (restored["step"], restored["level"]) == (saved["steps"], "memory")
+    assert restored["equal"]
+    assert not list(tmp_path.glob("objects/*.part"))

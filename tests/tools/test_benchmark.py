@@ -1,14 +1,17 @@
 """What the benchmark reports. How fast anything is does not matter here."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 TOOLS = Path(__file__).resolve().parents[2] / "tools"
+MIB = 1 << 20
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
@@ -39,13 +42,18 @@ def test_a_quick_run_measures_every_side_and_judges_every_target(tmp_path):
     savers = ["ckpt", "torch.save", "safetensors", "dcp.save"]
     loaders = ["ckpt", "torch.load", "safetensors", "dcp.load"]
     stager = "dcp.async_save, reused stager"
+    sidecar, from_memory = "ckpt, with an agent", "ckpt, from the agent's memory"
+    mapping = "one-off: map, populate and unmap a memfd"
     expected = {
-        "stall": ["ckpt", "ckpt, a module and its AdamW", stager, "limit: memcpy"],
+        "stall": ["ckpt", "ckpt, a module and its AdamW", sidecar, stager, "limit: memcpy"],
         "save": [*savers, stager],
         "cold_restore": loaders,
         "warm_restore": loaders,
         "small_save": savers,
         "small_restore": loaders,
+        "agent_restore": [from_memory, "dcp.load, page cache warm", "limit: memcpy", mapping],
+        "parity": ["ckpt", "limit: plain TCP, 24 streams"],
+        "degraded_restore": ["ckpt"],
     }
     for table, names in expected.items():
         for name in names:
@@ -56,9 +64,22 @@ def test_a_quick_run_measures_every_side_and_judges_every_target(tmp_path):
     targets, stalls = report["targets"], report["tables"]["stall"]["rows"]
     peer = min(stalls[name]["median"] for name in (stager, "dcp.async_save, default"))
     assert targets["stall"]["ratio"] == pytest.approx(stalls["ckpt"]["median"] / peer)
+    assert targets["agent_stall"]["ratio"] == pytest.approx(stalls[sidecar]["median"] / peer)
+    rows = {name: row["median"] for name, row in report["tables"]["agent_restore"]["rows"].items()}
+    allowed = 2 * rows["limit: memcpy"] + rows[mapping]
+    assert targets["agent_restore"]["ratio"] == pytest.approx(rows[from_memory] / allowed)
+    for key, shares in (("parity", 12), ("degraded_restore", 6)):
+        ours, tcp = (row["median"] for row in report["tables"][key]["rows"].values())
+        assert targets[key]["ratio"] == pytest.approx(tcp / ours)
+        # Loopback counted no fewer bytes than the stripes need.
+        assert report["tables"][key]["bytes"] == shares * 4 * MIB
+    held = report["agent_memory"]
+    assert held["slots"] == 2
+    assert (2 * 4 + 2 * 2) * MIB <= held["memfd_bytes"] < held["peak_bytes"]
+    assert targets["agent_budget"]["ratio"] == held["peak_bytes"] / held["budget_bytes"]
     # Some sandboxes refuse io_uring or O_DIRECT.
     unmeasured = {"save", "restore"} if "fio cannot use" in " ".join(report["notes"]) else set()
-    assert len(targets) == 7
+    assert len(targets) == 14
     for key, target in targets.items():
         assert target["verdict"] in (["not measured"] if key in unmeasured else ["met", "missed"])
         assert target["name"] in text
@@ -101,6 +122,55 @@ def test_a_side_that_restores_nothing_stops_the_benchmark(settings, monkeypatch)
     monkeypatch.setattr(sides.TorchSave, "restore", lambda side, state: None)
     with pytest.raises(WrongBytesError, match="torch.save restored other bytes"):
         disk.run_small(settings, Report({}))
+
+
+def tamper_with_jobs(monkeypatch, tamper):
+    """`tamper` gets the real Job.call, bound to its job, and that call's arguments."""
+    from benchmark.job import Job
+
+    call = Job.call
+    monkeypatch.setattr(Job, "call", lambda job, *rest: tamper(partial(call, job), *rest))
+
+
+def test_a_save_skipped_on_its_way_to_peers_misses_the_parity_target(settings, monkeypatch):
+    from benchmark import parity
+    from benchmark.report import Report
+
+    steps = []
+
+    def skip_first_timed_save(call, method, *arguments):
+        results = call(method, *arguments)
+        steps.extend(arguments[:1] if method == "save" else ())
+        skip = method == "wait" and steps[-1] == parity.WARM_UP_SAVES + 1
+        return [*results[:-1], False] if skip else results
+
+    tamper_with_jobs(monkeypatch, skip_first_timed_save)
+    report = Report({})
+    with parity.local_cluster(6, parity=2, memory="64MiB") as cluster:
+        table = parity.Measurement(settings, report, cluster).encode()
+    assert (len(table.rows["ckpt"].seconds), table.rows["ckpt"].skipped) == (1, 1)
+    assert parity.rate_target("parity", table).verdict == "missed"
+
+
+def test_a_restore_of_an_older_step_stops_the_benchmark(settings, monkeypatch):
+    from benchmark import agent
+    from benchmark.report import Report
+    from benchmark.workload import WrongBytesError
+
+    tamper_with_jobs(
+        monkeypatch, lambda call, *rest: [True] if rest[:2] == ("save", 2) else call(*rest)
+    )
+    with pytest.raises(WrongBytesError, match="step 2 from memory, and gave .*step=1"):
+        agent.run(settings, Report({}))
+
+
+def test_a_footprint_counts_the_pages_of_a_memfd_that_is_not_mapped(settings):
+    from benchmark.footprint import footprint_of
+    from benchmark.limits import Mapping
+
+    before = sum(footprint_of(os.getpid()).memfds)
+    with contextlib.closing(Mapping(8 * MIB)):
+        assert sum(footprint_of(os.getpid()).memfds) - before == 8 * MIB
 
 
 def test_every_byte_changes_between_saves(settings):

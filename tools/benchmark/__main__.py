@@ -18,16 +18,19 @@ from pathlib import Path
 import torch
 
 import ckpt
-from benchmark import disk, files, memory, sides, stall
+from benchmark import agent, disk, files, memory, parity, sides, stall
 from benchmark.report import Report
 from benchmark.settings import Settings
 from benchmark.workload import WrongBytesError
+from local_cluster import ClusterError
 
 SECTIONS = {
     "stall": stall.run,
     "disk": disk.run_large,
     "small": disk.run_small,
     "memory": memory.run,
+    "agent": agent.run,
+    "parity": parity.run,
 }
 
 
@@ -82,6 +85,7 @@ def start_report(settings: Settings) -> Report:
 def main() -> int:
     args = parse_arguments()
     warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")
+    os.environ.pop("CKPT_AGENT", None)  # it starts its own agents
     torch.set_num_threads(args.threads)
     parent = Path(args.dir or os.environ.get("CKPT_CACHE") or tempfile.gettempdir()).resolve()
     parent.mkdir(parents=True, exist_ok=True)
@@ -93,7 +97,7 @@ def main() -> int:
             for name, section in SECTIONS.items():
                 if name in (args.only or SECTIONS):
                     section(settings, report)
-        except (WrongBytesError, ckpt.Error) as error:
+        except (WrongBytesError, ClusterError, ckpt.Error) as error:
             print(f"error: {error}", file=sys.stderr)
             return 1
     print("\nTargets, as ratios within this run", *report.targets.values(), sep="\n")

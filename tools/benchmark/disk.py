@@ -34,14 +34,6 @@ def _save(side: Side, data: Tensors) -> float | None:
     return seconds if durable else None
 
 
-def _restore(side: Side, data: Tensors, report: Report) -> float:
-    targets = data.blank_targets()
-    seconds = timed(side.settings.device, lambda: side.restore(targets))
-    data.check_targets(data.version, side.name)
-    report.restores_checked += 1
-    return seconds
-
-
 def _fio(settings: Settings, tables: Tables, report: Report) -> None:
     try:
         for block, depth in limits.FIO_SETTINGS:
@@ -81,9 +73,9 @@ def _measure(settings: Settings, report: Report, size: Size, *, large: bool) -> 
                 if seconds is None:
                     continue
                 files.drop_cache(side.folder)
-                tables.cold.add(side.loader, _restore(side, data, report))
+                tables.cold.add(side.loader, sides.checked_restore(side, data, report))
                 if large:
-                    tables.warm.add(side.loader, _restore(side, data, report))
+                    tables.warm.add(side.loader, sides.checked_restore(side, data, report))
     return tables
 
 

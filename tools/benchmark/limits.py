@@ -1,7 +1,8 @@
-"""What the machine can do: copying memory, and direct disk I/O as fio measures it."""
+"""What the machine can do: copying and mapping memory, and direct disk I/O as fio measures it."""
 
 import ctypes
 import json
+import mmap
 import os
 import shutil
 import subprocess
@@ -42,6 +43,28 @@ class Memcpy:
 
     def seconds(self) -> float:
         return timed(self._settings.device, self._copy)
+
+
+class Mapping:
+    """What a new process pays once to read shared memory that already exists."""
+
+    def __init__(self, size_bytes: int) -> None:
+        self._bytes = size_bytes
+        # Not every build of Python has os.memfd_create.
+        self._file = ctypes.CDLL(None, use_errno=True).memfd_create(b"limit", 0)
+        if self._file < 0:
+            raise OSError(ctypes.get_errno(), "memfd_create failed")
+        os.ftruncate(self._file, size_bytes)
+        self._map(mmap.PROT_READ | mmap.PROT_WRITE)  # gives it its pages
+
+    def _map(self, access: int) -> None:
+        mmap.mmap(self._file, self._bytes, mmap.MAP_SHARED | mmap.MAP_POPULATE, access).close()
+
+    def seconds(self) -> float:
+        return timed("cpu", lambda: self._map(mmap.PROT_READ))
+
+    def close(self) -> None:
+        os.close(self._file)
 
 
 class FioError(Exception):

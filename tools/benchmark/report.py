@@ -8,7 +8,7 @@ from typing import Any
 @dataclass
 class Series:
     seconds: list[float] = field(default_factory=list)
-    skipped: int = 0  # saves that never reached the disk; their times are not in `seconds`
+    skipped: int = 0  # saves that never reached their level; their times are not in `seconds`
 
     @property
     def median(self) -> float | None:
@@ -80,6 +80,7 @@ class Report:
     machine: dict[str, Any]
     tables: dict[str, Table] = field(default_factory=dict)
     memory: dict[str, int] = field(default_factory=dict)
+    agent_memory: dict[str, int] = field(default_factory=dict)
     targets: dict[str, Target] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     restores_checked: int = 0

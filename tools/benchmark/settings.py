@@ -36,6 +36,11 @@ class Settings:
         return Size(50 if self.quick else 10_000, 16 * KIB)
 
     @property
+    def node(self) -> Size:
+        """What each node of a cluster saves."""
+        return Size(8, 512 * KIB) if self.quick else Size(40, 4 * MIB)
+
+    @property
     def memory(self) -> Size:
         return Size(8, 128 * KIB) if self.quick else Size(64, 2 * MIB)
 

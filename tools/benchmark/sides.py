@@ -2,11 +2,14 @@
 
 import importlib
 import importlib.util
+import os
 import re
 import shutil
 import subprocess
 from abc import ABC, abstractmethod
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,8 +18,10 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystem
 
 import ckpt
 from benchmark import files
-from benchmark.settings import Settings
-from benchmark.workload import State
+from benchmark.report import Report
+from benchmark.settings import MIB, Settings, Size
+from benchmark.workload import State, Tensors, timed
+from local_cluster import Cluster, local_cluster
 
 CKPT = "ckpt"
 DCP = "dcp.save"
@@ -61,11 +66,39 @@ class Side(ABC):
         files.settle(self.settings.folder)
 
 
+def checked_restore(side: Side, data: Tensors, report: Report) -> float:
+    targets = data.blank_targets()
+    seconds = timed(side.settings.device, lambda: side.restore(targets))
+    data.check_targets(data.version, side.name)
+    report.restores_checked += 1
+    return seconds
+
+
+def one_agent(size: Size) -> AbstractContextManager[Cluster]:
+    """With two slots, as many as the embedded engine has."""
+    return local_cluster(1, slots=2, memory=2 * size.bytes + 128 * MIB)
+
+
+def open_run(settings: Settings, root: Path, cluster: Cluster | None) -> ckpt.Checkpointer:
+    """Through the cluster's first agent, or embedded."""
+    os.environ["CKPT_AGENT"] = cluster.socket_of(cluster.nodes[0]) if cluster else ""
+    try:
+        return ckpt.Checkpointer(root, threads=settings.threads)
+    finally:
+        del os.environ["CKPT_AGENT"]
+
+
 class Ckpt(Side):
-    def __init__(self, settings: Settings, name: str = CKPT, lazy: bool | None = True) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        name: str = CKPT,
+        lazy: bool | None = True,
+        cluster: Cluster | None = None,
+    ) -> None:
         super().__init__(name, settings)
         # With no `keep`, nothing is deleted in the background of another side's turn.
-        self._checkpointer = ckpt.Checkpointer(self.folder, threads=settings.threads)
+        self._checkpointer = open_run(settings, self.folder, cluster)
         self._lazy = lazy
         self._step = 0
 

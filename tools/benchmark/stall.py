@@ -11,6 +11,7 @@ from benchmark.sides import Side
 from benchmark.workload import Tensors, Training, tensors, timed
 
 MODULE = "ckpt, a module and its AdamW"
+AGENT = "ckpt, with an agent"
 NO_WINDOW = "ckpt, with no quiet window"
 
 
@@ -31,14 +32,17 @@ def run(settings: Settings, report: Report) -> None:
     first = Table("Stall of the first save, which allocates (no quiet window)")
     with contextlib.ExitStack() as stack:
         ours, module = sides.Ckpt(settings), sides.Ckpt(settings, MODULE, lazy=None)
+        cluster = stack.enter_context(sides.one_agent(settings.large))
+        sidecar = sides.Ckpt(settings, AGENT, cluster=cluster)
         staged = (sides.DCP_REUSED, sides.DCP_BACKGROUND) if sides.HAVE_STAGER else ()
         peers = [sides.DcpAsync(settings, name) for name in (sides.DCP_ASYNC, *staged)]
         turns: list[tuple[Side, Tensors | Training]] = [(ours, data), (module, training)]
-        turns += [(peer, data) for peer in peers]
+        turns += [(side, data) for side in (sidecar, *peers)]
         for side, state in turns:
             stack.callback(side.close)
             first.add(side.name, _stall(side, state, 0))
         _stall(module, training, 0)
+        _stall(sidecar, data, 0)
         copy = _stall(ours, data, 0) or 0
         window = max(3 * copy, 3 * memcpy.seconds(), 0.02)
         table = Table(
@@ -52,7 +56,7 @@ def run(settings: Settings, report: Report) -> None:
                 table.add(side.name, seconds)
                 versions[side] = None if seconds is None else data.version
             table.add(f"limit: {memcpy.name}", memcpy.seconds())
-        for side in (ours, *peers):
+        for side in (ours, sidecar, *peers):
             if (version := versions[side]) is not None:
                 side.restore(data.blank_targets())
                 data.check_targets(version, side.name)
@@ -60,13 +64,12 @@ def run(settings: Settings, report: Report) -> None:
 
     report.show(stall=table, first_stall=first)
     stall = table.rows[sides.CKPT]
-    report.targets["stall"] = Target(
-        "stall / dcp.async_save's, default or reused stager",
-        ratio_of(stall.median, table.best(sides.DCP_ASYNC, sides.DCP_REUSED)),
-        1 / 50,
-        at_most=True,
-        skipped=stall.skipped,
-    )
+    for key, row, name in (
+        ("stall", stall, "stall / dcp.async_save's, default or reused stager"),
+        ("agent_stall", table.rows[AGENT], "stall with an agent / the same"),
+    ):
+        ratio = ratio_of(row.median, table.best(sides.DCP_ASYNC, sides.DCP_REUSED))
+        report.targets[key] = Target(name, ratio, 1 / 50, at_most=True, skipped=row.skipped)
     if (ratio := ratio_of(stall.median, table.best(sides.DCP_BACKGROUND))) is not None:
         report.note(
             "dcp.async_save can also stage in a Python thread, if the trainer itself waits for "

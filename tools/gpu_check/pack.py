@@ -18,6 +18,8 @@ LIMIT_BYTES = 50 << 20
 BINARIES = {
     "src/libckpt.so": "python/ckpt/libckpt.so",
     "tools/cli/ckpt": "bin/ckpt",
+    "agent/ckpt-agent": "bin/ckpt-agent",
+    "coordinator/ckpt-coordinator": "bin/ckpt-coordinator",
     "tests/device/device_test": "bin/device_test",
     "tests/device/double/libcuda.so.1": "double/libcuda.so.1",
 }
@@ -25,6 +27,8 @@ BINARIES = {
 SOURCES = {
     "src/python/ckpt": "python/ckpt",
     "tools/benchmark": "python/benchmark",
+    "tools/local_cluster.py": "python/local_cluster.py",
+    "tests/python/double_trainer.py": "tests/double_trainer.py",
     "tests/python/test_cuda.py": "tests/test_cuda.py",
     "tools/gpu_check/run": "run",
 }
