@@ -38,7 +38,7 @@ def demo(monkeypatch):
 
 
 def test_a_killed_run_resumes_exactly_and_moves_to_another_rank_count(tmp_path):
-    done = run_demo("--steps", 30, "--other-ranks", 1, "--dir", tmp_path)
+    done = run_demo("--only", "kill", "--steps", 30, "--other-ranks", 1, "--dir", tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.search(r"kill -9 \d+ \d+ \d+ ", done.stdout)
     restored = int(re.search(r"restored step (\d+)", done.stdout)[1])
@@ -48,6 +48,34 @@ def test_a_killed_run_resumes_exactly_and_moves_to_another_rank_count(tmp_path):
     assert latest_step(tmp_path / "unbroken") == (30, 2, 1)
     assert latest_step(tmp_path / "killed") == (30, 2, 2)
     assert latest_step(tmp_path / "resharded") == (32, 1, 1)
+
+
+def test_a_run_that_loses_a_node_resumes_on_the_others_from_memory_and_parity(tmp_path):
+    done = run_demo("--only", "node-loss", "--dir", tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    before, after = re.split(r"kill -9 \d+ \d+ ", done.stdout)
+    assert re.search(r"node2 +alive.*peers +1 more node loss", before, re.DOTALL)
+    assert re.search(r"node2 +lost.*\$ rm .*\.part", after, re.DOTALL)
+    step = int(re.search(r"restored step (\d+), .* from the level 'peers'", after)[1])
+    assert step >= 3
+    saved, restored = re.findall(r"\b[0-9a-f]{64}\b", after)
+    assert saved == restored
+    assert latest_step(tmp_path / "cluster") == (step + 2, 2, 2)
+
+
+@pytest.mark.parametrize(
+    ("step", "level", "digest", "words"),
+    [
+        (3, "peers", "three", "restored step 3"),
+        (4, "store", "four", "from the level 'store'"),
+        (4, "peers", "other", "differ from those that were saved"),
+    ],
+)
+def test_another_step_level_or_tensor_fails_the_node_loss(demo, step, level, digest, words):
+    killed = demo.Run(digests={3: "three", 4: "four"})
+    resumed = demo.Run(restored=step, level=level, digests={step: digest})
+    with pytest.raises(demo.DemoError, match=words):
+        demo.node_loss.check_resumption(killed, resumed, 4)
 
 
 def test_one_bit_of_difference_in_a_loss_fails_the_demo(demo):

@@ -1,35 +1,22 @@
-"""Kills a real training run with SIGKILL, resumes it, and checks that nothing was lost."""
+"""Kills a real training run, and then one node of a cluster, and checks that nothing was lost."""
 
 import argparse
 import contextlib
 import json
 import os
 import struct
-import subprocess
 import sys
 import tempfile
 import textwrap
 from pathlib import Path
 from typing import Any
 
-from demo_run.launch import DemoError, Run, train
+from demo_run import node_loss
+from demo_run.launch import Run, kill_all_after, train
+from demo_run.output import DemoError, cli, heading, show
+from local_cluster import ClusterError
 
 TABLE_ROWS = 12
-
-
-def heading(text: str) -> None:
-    print(f"\n\033[1m{text}\033[0m" if sys.stdout.isatty() else f"\n{text}", flush=True)
-
-
-def show(text: str) -> None:
-    print(textwrap.indent(text.rstrip(), "   "), flush=True)
-
-
-def cli(*arguments: str | Path) -> str:
-    done = subprocess.run(["ckpt", *arguments], capture_output=True, text=True, timeout=600)
-    if done.returncode != 0:
-        raise DemoError(f"ckpt {arguments[0]} failed: {done.stderr or done.stdout}")
-    return done.stdout
 
 
 def bits(loss: float) -> str:
@@ -82,20 +69,17 @@ def compare_states(first: Path, second: Path, step: int, *, with_rng: bool) -> N
     show(f"All {len(tensors)} tensors and {len(values)} values of step {step} are identical.")
 
 
-def demonstrate(args: argparse.Namespace, folder: Path) -> None:
+def kill_and_reshard(args: argparse.Namespace, folder: Path, model: list[str]) -> None:
     steps, ranks = args.steps, args.ranks
-    model = ["--model", args.model, "--batch", "1", "--lr", "1e-4"] if args.model else []
     reference, survivor, branch = (folder / name for name in ("unbroken", "killed", "resharded"))
     command = [str(survivor), "--steps", str(steps), *model]
-    print(f"Training {args.model or 'a small GPT'} with FSDP2 under torchrun, saving every step.")
-    print(f"The program is {Path(__file__).with_name('train.py')}")
 
     heading(f"1. An unbroken run of {steps} steps on {ranks} ranks, to compare with")
     unbroken = train(ranks, [str(reference), *command[1:]])
     show(f"The loss went from {unbroken.losses[1]:.4f} to {unbroken.losses[steps]:.4f}.")
 
     heading("2. The same run again, killed half-way")
-    killed = train(ranks, command, kill_after=steps // 2)
+    killed = train(ranks, command, strike=kill_all_after(steps // 2))
     show(f"$ kill -9 {' '.join(map(str, killed.killed))}    (torchrun and all ranks)")
     show(f"It died after step {max(killed.losses)}, with no chance to finish a write.")
     show(f"\n$ ckpt ls {survivor}\n{cli('ls', survivor)}")
@@ -120,12 +104,24 @@ def demonstrate(args: argparse.Namespace, folder: Path) -> None:
     heading("The run survived kill -9 exactly, and moved to another number of ranks.")
 
 
+def demonstrate(args: argparse.Namespace, folder: Path) -> None:
+    model = ["--model", args.model, "--batch", "1", "--lr", "1e-4"] if args.model else []
+    print(f"Training {args.model or 'a small GPT'} with FSDP2 under torchrun, saving every step.")
+    print(f"The program is {Path(__file__).with_name('train.py')}")
+    if args.only != "node-loss":
+        kill_and_reshard(args, folder, model)
+    if args.only != "kill":
+        node_loss.demonstrate(folder / "cluster", args.nodes, model, 1 if args.only else 5)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="tools/demo", description=__doc__, allow_abbrev=False)
     parser.add_argument("--model", help="a Hugging Face model, such as distilbert/distilgpt2")
     parser.add_argument("--steps", type=int, help="default: 60, or 12 with --model")
     parser.add_argument("--ranks", type=int, default=2, help="default: 2")
-    parser.add_argument("--other-ranks", type=int, help="for the last part; default: one more")
+    parser.add_argument("--other-ranks", type=int, help="for the fourth part; default: one more")
+    parser.add_argument("--nodes", type=int, default=3, help="before one is lost; default: 3")
+    parser.add_argument("--only", choices=("kill", "node-loss"), help="one half of the demo")
     parser.add_argument("--dir", type=Path, help="keep the checkpoints in this new directory")
     args = parser.parse_args()
     if args.steps is None:
@@ -136,6 +132,8 @@ def main() -> int:
         parser.error("--steps must be at least 4")
     if min(args.ranks, args.other_ranks) < 1 or args.ranks == args.other_ranks:
         parser.error("--ranks and --other-ranks must be different, and at least 1")
+    if args.nodes < 3:
+        parser.error("--nodes must be at least 3")
     if args.dir and args.dir.exists() and (args.dir.is_file() or any(args.dir.iterdir())):
         parser.error(f"{args.dir} is not an empty directory")
     with contextlib.ExitStack() as stack:
@@ -143,8 +141,8 @@ def main() -> int:
             tempfile.TemporaryDirectory(prefix="demo-", dir=os.environ.get("CKPT_CACHE"))
         )
         try:
-            demonstrate(args, Path(folder))
-        except DemoError as error:
+            demonstrate(args, Path(folder).resolve())
+        except (DemoError, ClusterError) as error:
             print(f"\nThe demo failed: {error}", file=sys.stderr)
             return 1
         except KeyboardInterrupt:

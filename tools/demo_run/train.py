@@ -4,15 +4,29 @@ torchrun --nproc-per-node 2 -m demo_run.train runs/a --steps 40
 """
 
 import argparse
+import hashlib
 import os
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 
 import ckpt
 from demo_run import models
+
+
+def print_digest(step: int, optimizer: torch.optim.Optimizer) -> None:
+    """Of the whole weights and their optimizer state, so the same under any sharding."""
+    digest = hashlib.sha256()
+    for weight in optimizer.param_groups[0]["params"]:
+        for _, tensor in sorted({"weight": weight, **optimizer.state[weight]}.items()):
+            whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+            if dist.get_rank() == 0:
+                digest.update(whole.detach().contiguous().numpy().data)
+    if dist.get_rank() == 0:
+        print(f"step {step} sha256 {digest.hexdigest()}\n", end="", flush=True)
 
 
 def train(args: argparse.Namespace) -> None:
@@ -29,12 +43,15 @@ def train(args: argparse.Namespace) -> None:
     torch.manual_seed(1 + rank)  # each rank has its own batches and dropout
 
     state = {"model": model, "optim": optimizer, "sched": scheduler, "rng": ckpt.RNG()}
-    with ckpt.Checkpointer(args.root, keep=3) as cp:
+    with ckpt.Checkpointer(args.root, keep=3, store_interval=args.store_interval) as cp:
         done = cp.restore(state) or 0
         if not done and args.branch_from:
             done = cp.restore(state, source=args.branch_from) or 0
             cp.save(done, state).wait()
-        print(f"rank {rank} pid {os.getpid()} restored {done}\n", end="", flush=True)
+        level = cp.restored.level if cp.restored else "nowhere"
+        print(f"rank {rank} pid {os.getpid()} restored {done} from {level}\n", end="", flush=True)
+        if done and args.digests:
+            print_digest(done, optimizer)
 
         for step in range(done + 1, args.steps + 1):
             loss = models.loss_on_random_batch(model, text, args.batch)
@@ -42,6 +59,8 @@ def train(args: argparse.Namespace) -> None:
             optimizer.step()  # first waits for what is left of the last save's copy
             scheduler.step()
             optimizer.zero_grad()
+            if args.digests:
+                print_digest(step, optimizer)
 
             ticket = cp.save(step, state)  # returns before the weights are copied
             if step == 1:
@@ -61,6 +80,8 @@ if __name__ == "__main__":
     parser.add_argument("--lr", type=float, default=3e-3)
     parser.add_argument("--model", help="a Hugging Face model; default: a small GPT")
     parser.add_argument("--branch-from", help="start from the latest step of this other run")
+    parser.add_argument("--store-interval", type=float, default=0, help="in seconds, at least")
+    parser.add_argument("--digests", action="store_true", help="print a hash of each step's state")
     arguments = parser.parse_args()
     dist.init_process_group("gloo")
     train(arguments)
