@@ -54,8 +54,6 @@ SSL_CTX* tls_context() {
     SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256");
     SSL_CTX_set_num_tickets(context, 0);
     SSL_CTX_set_read_ahead(context, 1);
-    // No authority is trusted, so a server that offers a certificate instead is refused.
-    SSL_CTX_set_verify(context, SSL_VERIFY_PEER, nullptr);
     SSL_CTX_set_psk_client_callback(context, [](SSL* tls, const char*, char* identity,
                                                 unsigned size, unsigned char* key, unsigned room) {
       OPENSSL_strlcpy(identity, "ckpt", size);
@@ -151,6 +149,8 @@ Status Bulk::greet(const BulkTrust& trust, bool server) {
 Status Bulk::start_tls(const Key& key, bool server) {
   tls_key_ = key.derive("bulk tls");
   tls_.reset(SSL_new(tls_context()));
+  // No authority is trusted, so a server that offers a certificate instead of the key is refused.
+  if (tls_ && !server) SSL_set_verify(tls_.get(), SSL_VERIFY_PEER, nullptr);
   if (tls_ && SSL_set_app_data(tls_.get(), tls_key_.data()) == 1 &&
       SSL_set_fd(tls_.get(), socket_.get()) == 1 &&
       (server ? SSL_accept(tls_.get()) : SSL_connect(tls_.get())) == 1) {
@@ -163,6 +163,7 @@ Status Bulk::start_tls(const Key& key, bool server) {
 Status Bulk::send(std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
     const std::size_t most = std::min<std::size_t>(bytes.size(), kGiB);
+    errno = 0;  // TLS can fail without setting it
     const ssize_t sent = tls_ ? SSL_write(tls_.get(), bytes.data(), static_cast<int>(most))
                               : ::send(socket_.get(), bytes.data(), most, MSG_NOSIGNAL);
     if (sent < 0 && errno == EINTR) continue;
@@ -175,6 +176,7 @@ Status Bulk::send(std::span<const std::byte> bytes) {
 Status Bulk::receive(std::span<std::byte> into) {
   while (!into.empty()) {
     const std::size_t most = std::min<std::size_t>(into.size(), kGiB);
+    errno = 0;
     const ssize_t got = tls_ ? SSL_read(tls_.get(), into.data(), static_cast<int>(most))
                              : recv(socket_.get(), into.data(), most, 0);
     if (got < 0 && errno == EINTR) continue;
