@@ -22,6 +22,7 @@ Result<uid_t> user_called(const std::string& name) {
 
 Status complete(Settings& settings) {
   if (settings.coordinators.empty()) return fail(Code::kInvalid, "--coordinator is required");
+  if (settings.socket.empty()) return fail(Code::kInvalid, "--socket needs a path");
   if (settings.tls && settings.key.empty()) return fail(Code::kInvalid, "--tls needs --key");
   if (settings.disk_bytes > 0 && settings.disk.empty())
     return fail(Code::kInvalid, "--disk-limit needs --disk");

@@ -1,6 +1,9 @@
 #include "daemon/command_line.h"
 
+#include <toml++/toml.h>
+
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <charconv>
 #include <iostream>
 
@@ -17,13 +20,63 @@ std::optional<Number> number_in(const std::string& text) {
                                                                   : std::nullopt;
 }
 
+// CLI11's own reader is for INI files, and misreads TOML without a word.
+class TomlFile final : public CLI::ConfigTOML {
+ public:
+  explicit TomlFile(const CLI::App& app) : app_(app) {}
+
+  std::vector<CLI::ConfigItem> from_config(std::istream& input) const override {
+    std::vector<CLI::ConfigItem> given;
+    for (const auto& [key, value] : parse(input)) {
+      CLI::ConfigItem item{.name = std::string(key.str())};
+      std::ranges::replace(item.name, '_', '-');
+      if (app_.get_option_no_throw("--" + item.name) == nullptr || item.name == "config")
+        refuse(key.source(), "there is no option " + in_quotes(key.str()));
+      if (std::ranges::count(given, item.name, &CLI::ConfigItem::name) > 0)
+        refuse(key.source(), in_quotes(item.name) + " is given twice");
+      if (const toml::array* list = value.as_array()) {
+        for (const toml::node& each : *list) item.inputs.push_back(text_of(each));
+      } else {
+        item.inputs = {text_of(value)};
+      }
+      if (!item.inputs.empty()) given.push_back(std::move(item));
+    }
+    return given;
+  }
+
+ private:
+  [[noreturn]] static void refuse(const toml::source_region& where, std::string_view why) {
+    throw CLI::ConfigError(fmt::format("--config: line {}: {}", where.begin.line, why));
+  }
+
+  static toml::table parse(std::istream& input) {
+    // Read first, as the parser seeks in a stream, and this may be a pipe.
+    const std::string text(std::istreambuf_iterator<char>(input), {});
+    try {
+      return toml::parse(text);
+    } catch (const toml::parse_error& error) {
+      refuse(error.source(), fmt::format("it is not TOML: {}", error.description()));
+    }
+  }
+
+  static std::string text_of(const toml::node& value) {
+    if (const auto* text = value.as_string()) return text->get();
+    if (const auto* whole = value.as_integer()) return std::to_string(whole->get());
+    if (const auto* real = value.as_floating_point()) return fmt::format("{}", real->get());
+    if (const auto* flag = value.as_boolean()) return flag->get() ? "true" : "false";
+    refuse(value.source(), "a value must be text, a number, true or false, or a list of those");
+  }
+
+  const CLI::App& app_;
+};
+
 }  // namespace
 
 CommandLine::CommandLine(const char* program, const char* description)
     : app_(std::make_unique<CLI::App>(description, program)) {
   app_->set_version_flag("--version", fmt::format("{} {}", program, version()));
   app_->set_config("--config", "", "A TOML file with these options as its keys")->type_name("FILE");
-  app_->allow_config_extras(CLI::config_extras_mode::error);
+  app_->config_formatter(std::make_shared<TomlFile>(*app_));
 }
 
 CommandLine::~CommandLine() = default;
@@ -95,11 +148,8 @@ int CommandLine::run(int argc, char** argv, const std::function<Status()>& serve
     app_->parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() == 0) return app_->exit(error);
-    std::string text = error.what();
-    if (constexpr std::string_view kObscure = "INI was not able to parse ";
-        text.starts_with(kObscure))
-      text = "--config: there is no option " + in_quotes(text.substr(kObscure.size()));
-    std::cerr << fmt::format("{}: {}; see `{} --help`\n", program, printable(text), program);
+    std::cerr << fmt::format("{}: {}; see `{} --help`\n", program, printable(error.what()),
+                             program);
     return 2;
   }
   const Status status = serve();
