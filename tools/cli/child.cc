@@ -6,10 +6,19 @@
 
 #include <array>
 #include <csignal>
+#include <fstream>
 
 #include "base/descriptor.h"
 
 namespace ckpt::cli {
+namespace {
+
+std::set<pid_t> child_ids() {
+  std::ifstream list("/proc/thread-self/children");
+  return {std::istream_iterator<pid_t>(list), {}};
+}
+
+}  // namespace
 
 Status Child::start() {
   std::vector<char*> argv;
@@ -59,6 +68,32 @@ int Child::stop(Millis patience) {
       std::this_thread::sleep_for(Millis(5));
   }
   return exit_code().value_or(128 + SIGKILL);
+}
+
+Orphans::Orphans() : inherited_(child_ids()) { prctl(PR_SET_CHILD_SUBREAPER, 1); }
+
+std::set<pid_t> Orphans::running(const std::set<pid_t>& own) const {
+  std::set<pid_t> ids = child_ids();
+  std::erase_if(ids, [&](pid_t id) {
+    return own.contains(id) || inherited_.contains(id) || waitpid(id, nullptr, WNOHANG) != 0;
+  });
+  return ids;
+}
+
+void Orphans::stop(const std::set<pid_t>& own, Millis patience) const {
+  for (const int number : {SIGTERM, SIGKILL}) {
+    std::set<pid_t> told;
+    for (const Time deadline = Clock::now() + patience; Clock::now() < deadline;) {
+      // One that has just been reaped may have left its own children, so it looks twice.
+      std::set<pid_t> ids = running(own);
+      if (ids.empty()) ids = running(own);
+      if (ids.empty()) return;
+      for (const pid_t id : ids) {
+        if (told.insert(id).second) kill(id, number);
+      }
+      std::this_thread::sleep_for(Millis(5));
+    }
+  }
 }
 
 }  // namespace ckpt::cli

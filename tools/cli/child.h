@@ -4,6 +4,7 @@
 #include <sys/types.h>
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -28,6 +29,7 @@ class Child {
   // SIGTERM, and SIGKILL after `patience`. Gives its exit code.
   int stop(Millis patience);
   [[nodiscard]] Time started() const { return started_; }
+  [[nodiscard]] pid_t id() const { return id_; }
 
  private:
   std::vector<std::string> words_;
@@ -35,6 +37,21 @@ class Child {
   pid_t id_ = 0;  // 0 once it is reaped
   int exit_code_ = 0;
   Time started_;
+};
+
+// The processes that a Child leaves behind, such as the workers of a launcher that was killed.
+// They become children of this process. `own` are the ids of those that a Child stands for.
+class Orphans {
+ public:
+  Orphans();
+
+  // Reaps those that have ended, and gives the rest.
+  [[nodiscard]] std::set<pid_t> running(const std::set<pid_t>& own) const;
+  // SIGTERM, and SIGKILL after `patience`.
+  void stop(const std::set<pid_t>& own, Millis patience) const;
+
+ private:
+  std::set<pid_t> inherited_;  // from a shell that became this process
 };
 
 }  // namespace ckpt::cli

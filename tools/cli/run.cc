@@ -21,6 +21,7 @@ using Words = std::vector<std::string>;
 constexpr Millis kStartPatience{30000};
 constexpr Millis kDrainPatience = std::chrono::minutes(10);  // the agent's own limit comes first
 constexpr Millis kOthersPatience{30000};
+constexpr Millis kOrphanPatience{10000};
 constexpr Millis kRestartEvery{1000};
 
 // Beside this program, or else on the path.
@@ -52,7 +53,7 @@ class Launch {
   }
 
   Result<Report> run() {
-    CKPT_TRY(start_daemons());
+    if (const Status started = start_daemons(); !started) return not_started(started.error());
     Child command(arguments_.command, false);
     CKPT_TRY(command.start());
     std::uint32_t restarts = 0;
@@ -62,7 +63,7 @@ class Launch {
                               restarts + 1, *arguments_.restarts));
       CKPT_TRY(command.start());
     }
-    const bool drained = agent_->stop(kDrainPatience) == 0;
+    const bool drained = drain();
     if (coordinator_ && is_shared_) await_other_nodes();
     const int code = *command.exit_code() == 0 && !drained ? 1 : *command.exit_code();
     return Report{.json = {{"ok", code == 0},
@@ -73,6 +74,17 @@ class Launch {
   }
 
  private:
+  // A daemon has then said what is wrong with the options that were passed on to it.
+  Result<Report> not_started(const Error& error) {
+    constexpr int kWrongOptions = 2;
+    for (std::optional<Child>* daemon : {&coordinator_, &agent_}) {
+      if (*daemon && (*daemon)->exit_code() == kWrongOptions)
+        return Report{.json = {{"ok", false}, {"error", error.message}},
+                      .exit_code = kWrongOptions};
+    }
+    return error;
+  }
+
   Status start_daemons() {
     is_shared_ = !arguments_.coordinators.empty();
     if (!is_shared_) arguments_.coordinators = {std::string(net::kLoopback) + ":0"};
@@ -97,8 +109,13 @@ class Launch {
       std::this_thread::sleep_for(Millis(10));
     }
     // Another `ckpt run` on this machine may have taken the address first.
-    if (std::string address; coordinator_ && !ask_coordinators(arguments_, Millis(5000), address))
-      return fail(Code::kIo, "the coordinator did not start");
+    std::string address;
+    for (const Time deadline = Clock::now() + kStartPatience;
+         coordinator_ && !ask_coordinators(arguments_, Millis(1000), address);) {
+      if (Clock::now() > deadline ||
+          (coordinator_->exit_code() && if_free(arguments_.coordinators[0])))
+        return fail(Code::kIo, "the coordinator did not start");
+    }
     if (coordinator_ && coordinator_->exit_code()) coordinator_.reset();
     setenv("CKPT_AGENT", socket.c_str(), 1);
     setenv("CKPT_COORDINATOR", coordinators.c_str(), 1);
@@ -131,8 +148,31 @@ class Launch {
         if (const Status started = (*daemon)->start(); !started)
           log_warning(started.error().message);
       }
+      std::ignore = orphans_.running(ids_with(command));
     }
+    orphans_.stop(ids_with(command), kOrphanPatience);
     return *command.exit_code();
+  }
+
+  [[nodiscard]] std::set<pid_t> ids_with(const Child& command) const {
+    return {command.id(), agent_->id(), coordinator_ ? coordinator_->id() : 0};
+  }
+
+  // True if a signal to stop comes within `patience`.
+  bool is_interrupted(Millis patience) {
+    const timespec wait{0, std::chrono::nanoseconds(patience).count()};
+    const int number = sigtimedwait(&signals_, nullptr, &wait);
+    return number == SIGTERM || number == SIGINT;
+  }
+
+  // Only a second signal to stop cuts it short, as the first may be a scheduler's notice.
+  bool drain() {
+    agent_->signal(SIGTERM);
+    for (const Time deadline = Clock::now() + kDrainPatience;
+         !agent_->exit_code() && Clock::now() < deadline;) {
+      if (is_interrupted(Millis(100)) && std::exchange(stopping_, true)) break;
+    }
+    return agent_->stop(kOrphanPatience) == 0;
   }
 
   // Their agents need the coordinator to drain.
@@ -141,12 +181,13 @@ class Launch {
       std::string address;
       const Result<proto::OverviewT> overview = ask_coordinators(arguments_, Millis(3000), address);
       if (!overview || std::ranges::none_of(overview->nodes, &proto::NodeStatusT::alive)) return;
-      std::this_thread::sleep_for(Millis(100));
+      if (is_interrupted(Millis(100)) && std::exchange(stopping_, true)) return;
     }
   }
 
   Arguments arguments_;
   fs::path folder_;
+  Orphans orphans_;
   sigset_t signals_{};
   bool is_shared_ = false;
   bool stopping_ = false;
