@@ -38,6 +38,9 @@ Status answer(Commons& commons, net::Bulk& connection, proto::ReadT request) {
       blob.checksums.begin() + static_cast<std::ptrdiff_t>(request.offset / kBlockBytes);
   CKPT_TRY(connection.send_message(cluster::encode(proto::BlocksT{
       .crc32c = {first, first + static_cast<std::ptrdiff_t>(request.bytes / kBlockBytes)}})));
+  // A reader that finds damage narrows it down to one block. So this node learns of it too.
+  if (!blob.file && request.bytes == kBlockBytes)
+    std::ignore = blob.read_checked(request.offset, kBlockBytes, nullptr);
   if (!blob.file) return connection.send({blob.data + request.offset, request.bytes});
 
   CKPT_LET(const Pages buffer, Pages::map(kDiskBufferBytes));
@@ -68,6 +71,10 @@ void accept_peers(Commons& commons, int listener) {
   static Budget connections(kMostConnections);
   while (true) {
     auto socket = std::make_shared<Descriptor>(accept4(listener, nullptr, nullptr, SOCK_CLOEXEC));
+    if (!*socket && (errno == EMFILE || errno == ENFILE)) {
+      log_refusal("a bulk connection", "the limit on open files is hit");
+      std::this_thread::sleep_for(Millis(10));  // it stays queued, and would wake the loop at once
+    }
     if (!*socket) return;
     const std::string what = "a bulk connection from " + net::peer_endpoint(socket->get()).text();
     const Charge place = connections.charge(1);

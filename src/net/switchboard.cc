@@ -58,6 +58,9 @@ class Router final : public Switchboard {
     for (const std::string& address : doorman_.answer())
       log_refusal(fmt::format("a connection from {}", printable(address)), "it has another key");
     while (monitor_.next() != 0) {
+      // Whoever is refused dials again at once, for as long as it runs.
+      if (Clock::now() < quiet_until_) continue;
+      quiet_until_ = Clock::now() + Millis(1000);
       log_refusal("a connection to the control port",
                   keyed_ ? "it has no key or another one, or is not from ckpt"
                          : "it has a key where this coordinator has none, or is not from ckpt");
@@ -109,6 +112,7 @@ class Router final : public Switchboard {
   Monitor monitor_{context_, socket_,
                    ZMQ_EVENT_HANDSHAKE_FAILED_NO_DETAIL | ZMQ_EVENT_HANDSHAKE_FAILED_PROTOCOL};
   std::set<Caller> callers_;
+  Time quiet_until_;
 };
 
 class Dealers final : public Lines {
