@@ -175,7 +175,8 @@ Status Publisher::resume(codec::Generation generation) {
 
 Status Publisher::discard(codec::Generation generation) {
   CKPT_LET(const auto steps, codec::list_as(*store_, codec::kSteps, codec::parse_manifest_name));
-  if (std::ranges::count(steps, generation, &codec::StepId::generation) > 0) return {};
+  // Later steps may share its layout, even after its own has expired. A sweep knows which do.
+  if (!steps.empty() && steps.back().generation >= generation) return {};
   return remove_objects(generation, false);
 }
 

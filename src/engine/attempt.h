@@ -33,7 +33,7 @@ class Publisher {
   // Before a publish, where another process may have published since, or begun to publish this
   // generation. It must have no manifest.
   Status resume(codec::Generation generation);
-  // Removes what a generation wrote, unless it has a manifest.
+  // Removes what a generation wrote, unless it or a later one has a manifest.
   Status discard(codec::Generation generation);
 
  private:
