@@ -23,13 +23,16 @@ test('host', host_tests, timeout: 900)
 cluster_tests = executable(
   'cluster_tests',
   'cluster/cluster_test.cc',
+  'cluster/daemons_test.cc',
   'coordinator/council_test.cc',
   'erasure/erasure_test.cc',
   'support/support.cc',
+  '../tools/cli/child.cc',
+  cpp_args: ['-DCKPT_AGENT_PATH="agent/ckpt-agent"', '-DCKPT_COORDINATOR_PATH="coordinator/ckpt-coordinator"'],
   dependencies: [council_dep, gtest_dep],
   override_options: ['optimization=0'],
 )
-test('cluster', cluster_tests, timeout: 900)
+test('cluster', cluster_tests, depends: [ckpt_agent, ckpt_coordinator], workdir: meson.project_build_root(), timeout: 900)
 
 c_api_test = executable('c_api_test', 'client/c_api_test.c', dependencies: ckpt_dep)
 test('c_api', c_api_test, timeout: 300)

@@ -14,7 +14,7 @@ print(ckpt.__file__, ckpt.load("run"))
 """
 
 
-def test_pip_installs_the_module_its_library_and_the_command(tmp_path):
+def test_pip_installs_the_module_its_library_and_the_programs(tmp_path):
     environment = {
         name: value
         for name, value in os.environ.items()
@@ -34,3 +34,9 @@ def test_pip_installs_the_module_its_library_and_the_command(tmp_path):
     assert output.startswith(str(tmp_path / "venv"))
     assert output.endswith("{'n': 1}\n")
     assert run("venv/bin/ckpt", "verify", "run").startswith("step 7: ok")
+
+    environment["PATH"] = os.defpath  # so that only the installed daemons can be found
+    through_agent = PROGRAM.replace('7, {"n": 1})', '8, {"n": 2}).wait("memory")')
+    output = run("venv/bin/ckpt", "run", "--", "venv/bin/python", "-c", through_agent)
+    assert output.endswith("{'n': 2}\n")
+    assert run("venv/bin/ckpt", "verify", "run").startswith("step 8: ok")
