@@ -24,8 +24,9 @@ void Uplink::complain(Line& line, const std::string& text) {
 bool Uplink::is_leader(std::size_t line, std::uint64_t realm, std::uint64_t epoch, Time now) {
   const auto known = epochs_.find(realm);
   if (known != epochs_.end() && epoch < known->second) {
-    complain(lines_[line],
-             fmt::format("is fenced: its epoch {} is older than {}", epoch, known->second));
+    complain(lines_[line], fmt::format("is fenced: its epoch {} is older than {}; if its --state "
+                                       "or etcd was put back from a copy, empty it",
+                                       epoch, known->second));
     return false;
   }
   // Epochs of two realms cannot be compared, so the one that came first keeps the lead.

@@ -7,6 +7,7 @@
 
 #include <cstring>
 
+#include "base/log.h"
 #include "base/sizes.h"
 
 namespace ckpt::net {
@@ -106,6 +107,12 @@ Result<std::unique_ptr<Bulk>> Bulk::dial(const std::string& address, const BulkT
     return system_error(errno == EINPROGRESS ? ETIMEDOUT : errno, "connect to", address);
   }
   CKPT_TRY(bulk->greet(trust, false));
+  // Anybody may take the port of an agent that has died.
+  if (!trust.key && !is_own_user(bulk->socket_.get())) {
+    const char* why = "without a key, it must be a running process of this user";
+    log_refusal("the agent at " + endpoint.text(), why);
+    return Error{Code::kPeerLost, why};
+  }
   return bulk;
 }
 

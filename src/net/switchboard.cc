@@ -118,7 +118,7 @@ class Router final : public Switchboard {
 class Dealers final : public Lines {
  public:
   Dealers(std::vector<std::string> addresses, const std::optional<Key>& key)
-      : addresses_(std::move(addresses)), key_(key) {
+      : addresses_(std::move(addresses)), key_(key), verdicts_(addresses_.size()) {
     for (const std::string& address : addresses_) sockets_.push_back(dial(address));
   }
 
@@ -145,15 +145,35 @@ class Dealers final : public Lines {
     std::vector<Arrival> arrivals;
     for (std::size_t line = 0; line < sockets_.size(); ++line) {
       for (std::size_t i = 0; i < kMostPerPoll; ++i) {
-        std::vector<std::string> frames = receive(sockets_[line]);
+        int source = -1;
+        std::vector<std::string> frames = receive(sockets_[line], &source);
         if (frames.empty()) break;
-        arrivals.push_back({line, std::move(frames[0])});
+        if (key_ || is_trusted(line, source)) arrivals.push_back({line, std::move(frames[0])});
       }
     }
     return arrivals;
   }
 
  private:
+  struct Verdict {
+    std::string near_end;  // of the connection that it is about
+    bool trusted = false;
+  };
+
+  // Without a key, anybody may take the port of a coordinator that has died.
+  bool is_trusted(std::size_t line, int source) {
+    Verdict& verdict = verdicts_[line];
+    if (peer_endpoint(source).address.sin_port == 0) return false;  // it has just closed
+    const std::string near_end = own_endpoint(source).text();
+    const bool is_new = near_end != verdict.near_end;
+    if (is_new || !verdict.trusted) verdict = {near_end, is_own_user(source)};
+    if (is_new && !verdict.trusted) {
+      log_refusal("the coordinator at " + printable(addresses_[line]),
+                  "without a key, it must be a running process of this user");
+    }
+    return verdict.trusted;
+  }
+
   zmq::socket_t dial(const std::string& address) {
     zmq::socket_t socket(context_, zmq::socket_type::dealer);
     configure(socket, kLineQueue, kMaxFrameBytes);
@@ -171,6 +191,7 @@ class Dealers final : public Lines {
 
   std::vector<std::string> addresses_;
   std::optional<Key> key_;
+  std::vector<Verdict> verdicts_;
   zmq::context_t context_;
   std::vector<zmq::socket_t> sockets_;
 };

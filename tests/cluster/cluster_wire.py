@@ -84,24 +84,20 @@ def dial(address):
 
 
 _HAND_OVER = """
-import ast, socket, sys
-family, target = ast.literal_eval(sys.argv[1])
-connection = socket.socket(family)
-error = connection.connect_ex(target)
+import socket
+connection, error = {}
 socket.send_fds(socket.socket(fileno=0), [b"%d" % error], [connection.fileno()])
 """
 
 
-def dial_as_nobody(address):
-    """A connection that the user `nobody` has made."""
-    family, target = target_of(address)
-    command = ["/usr/bin/python3", "-Ic", _HAND_OVER, repr((int(family), target))]
+def _made_by_nobody(expression, stdout=None):
+    """The socket of an expression that gives one and an error number, and is run as `nobody`."""
+    command = ["/usr/bin/python3", "-Ic", _HAND_OVER.format(expression)]
     prefix, user = ([], "nobody") if os.geteuid() == 0 else (["sudo", "-nu", "nobody"], None)
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        subprocess.run(
-            prefix + command, user=user, stdin=theirs, cwd="/", check=True, timeout=PATIENCE
-        )
+        options = {"user": user, "stdin": theirs, "stdout": stdout, "cwd": "/"}
+        subprocess.run(prefix + command, check=True, timeout=PATIENCE, **options)
         error, (number,), _, _ = socket.recv_fds(ours, 16, 1)
     connection = socket.socket(fileno=number)
     if int(error):
@@ -109,6 +105,15 @@ def dial_as_nobody(address):
         raise OSError(int(error), os.strerror(int(error)))
     connection.settimeout(PATIENCE)
     return connection
+
+
+def dial_as_nobody(address):
+    family, target = target_of(address)
+    return _made_by_nobody(f"(s := socket.socket({int(family)})), s.connect_ex({target!r})")
+
+
+def accept_as_nobody(listener):
+    return _made_by_nobody("socket.fromfd(1, socket.AF_INET, 1).accept()[0], 0", listener)
 
 
 def last_words(connection, sent=b""):
@@ -125,11 +130,11 @@ def last_words(connection, sent=b""):
 class Relay:
     """Passes connections on to those that `connect` makes, and keeps what went each way."""
 
-    def __init__(self, connect):
+    def __init__(self, connect, accept=lambda listener: listener.accept()[0]):
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.streams = []
-        threading.Thread(target=self._accept, args=[connect], daemon=True).start()
+        threading.Thread(target=self._accept, args=[connect, accept], daemon=True).start()
 
     def __enter__(self):
         return self
@@ -138,10 +143,10 @@ class Relay:
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
 
-    def _accept(self, connect):
-        with contextlib.suppress(OSError):
+    def _accept(self, connect, accept):
+        with contextlib.suppress(OSError, subprocess.CalledProcessError):  # at the end
             while True:
-                near, far = self._listener.accept()[0], connect()
+                near, far = accept(self._listener), connect()
                 for ends in [(near, far), (far, near)]:
                     self.streams.append(bytearray())
                     arguments = [*ends, self.streams[-1]]

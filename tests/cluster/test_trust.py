@@ -12,6 +12,7 @@ from cluster_rig import free_address
 from cluster_trainer import table
 from cluster_wire import (
     Relay,
+    accept_as_nobody,
     decode,
     dial,
     dial_as_nobody,
@@ -143,6 +144,27 @@ def test_the_bulk_port_refuses_and_logs_another_user(cluster):
     agent.await_log("refused a bulk connection .*only the agent's own user")
     with dial(agent.bulk_address) as own:
         assert own.recv(8) == b"ckptbulk"
+
+
+def test_an_agent_follows_no_coordinator_of_another_user(cluster):
+    cluster.start_coordinator()
+    with Relay(lambda: dial(cluster.address), accept_as_nobody) as relay:
+        agent = cluster.start_agent("n0", coordinator=relay.address)
+        agent.await_log(f"refused the coordinator at {relay.address}: .* of this user")
+        cluster.await_alive(["n0"])
+        assert agent.terminate() == 0
+    assert "following" not in agent.log()
+
+
+def test_an_agent_takes_no_bytes_from_another_user(cluster):
+    behind = free_address()
+    with Relay(lambda: dial(behind), accept_as_nobody) as relay:
+        cluster.start(1)
+        cluster.start_agent("n1", listen=behind, advertise=relay.address)
+        cluster.await_alive(["n0", "n1"])
+        cluster.open(["n0", "n1"]).call("save", 1, level="peers")
+        cluster.agents["n0"].await_log(f"refused the agent at {relay.address}: .* of this user")
+    assert all(len(stream) <= len(greeting()) for stream in relay.streams)
 
 
 def test_the_socket_is_closed_to_another_user(cluster, public_socket):
