@@ -1,6 +1,7 @@
 #include "disk.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 
 #include "base/log.h"
 #include "base/random.h"
@@ -56,6 +57,8 @@ Result<Holding> Disk::open_holding(const std::string& stem, const proto::DiskRec
   const auto file = std::make_shared<const Descriptor>(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
   if (!*file) return system_error(errno, "open", path);
   fcntl(file->get(), F_SETFL, O_DIRECT);  // where the file system allows
+  struct stat about = {};
+  if (fstat(file->get(), &about) != 0) return system_error(errno, "measure", path);
 
   const proto::HoldingT& facts = *record.holding;
   Holding holding{.save = facts.save, .group = facts.group, .member = facts.member, .stem = stem};
@@ -71,7 +74,10 @@ Result<Holding> Disk::open_holding(const std::string& stem, const proto::DiskRec
     blob.file = file;
     blob.file_offset = std::exchange(offset, offset + bytes);
     blob.path = path;
+    blob.damaged = std::cmp_less(about.st_size, offset);
   }
+  if (std::cmp_less(about.st_size, offset))
+    log_warning(fmt::format("found damage: {} is cut short", printable(path)));
   return holding;
 }
 

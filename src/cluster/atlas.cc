@@ -23,6 +23,39 @@ std::span<const Item> found_in(const std::map<Object, std::vector<Item>>& map, c
   return found == map.end() ? std::span<const Item>() : found->second;
 }
 
+// How many nodes a stripe can lose. After repairs, one node may have the last copies of two
+// fragments: one in its memory, and one on its disk.
+int spare_nodes(const Atlas& atlas, const Team& team, const erasure::Stripe& stripe) {
+  int spare = team.parity();
+  std::vector<std::set<const proto::InventoryT*>> holders;
+  for (const Fragment& fragment : stripe.fragments) {
+    if (fragment.member == Fragment::kNobody) continue;
+    holders.emplace_back();
+    for (const Copy& copy : atlas.copies(team.object_of(fragment))) {
+      if (!copy.holding->damaged) holders.back().insert(copy.node);
+    }
+  }
+  // Counting on one holder for each fragment can only understate.
+  std::ranges::sort(holders, {}, [](const auto& nodes) { return nodes.size(); });
+  std::map<const proto::InventoryT*, int> load;
+  for (const auto& nodes : holders) {
+    if (nodes.empty()) {
+      --spare;
+    } else {
+      ++load[*std::ranges::min_element(nodes, {}, [&](const auto* node) { return load[node]; })];
+    }
+  }
+  std::multiset<int, std::greater<>> loads;
+  for (const auto& [node, count] : load) loads.insert(count);
+  int losses = std::min(spare, 0);
+  for (const int count : loads) {
+    spare -= count;
+    if (spare < 0) break;
+    ++losses;
+  }
+  return losses;
+}
+
 }  // namespace
 
 // Without the nodes' names, on which the parity does not depend.
@@ -128,6 +161,7 @@ int Atlas::margin(const Part& part, const Seat& seat, Media media, bool intact) 
       return fragment.member != Fragment::kNobody && !has(team.object_of(fragment), media, intact);
     });
     least = std::min(least, team.parity() - static_cast<int>(missing));
+    if (intact && media == Media::kBoth) least = std::min(least, spare_nodes(*this, team, stripe));
     at.block += stripe.blocks;
   }
   return least;

@@ -73,10 +73,14 @@ class Placement {
 
   Result<Campaign> plan(const Teams& teams) {
     std::vector<std::vector<std::string>> seats;
-    for (const auto& team : teams) {
-      seats.emplace_back();
-      for (std::uint32_t member = 0; member < team->group->members.size(); ++member)
-        seats.back().push_back(holder(*team, member));
+    for (const auto& team : teams) seats.emplace_back(team->group->members.size());
+    // A node first keeps the member that it has on this medium, which another would overwrite.
+    for (const Media where : {media_, Media::kBoth}) {
+      for (std::size_t i = 0; i < teams.size(); ++i) {
+        for (std::uint32_t member = 0; member < seats[i].size(); ++member) {
+          if (seats[i][member].empty()) seats[i][member] = holder(*teams[i], member, where);
+        }
+      }
     }
     Campaign campaign{.duty = media_ == Media::kDisk ? Duty::Persist : Duty::Build,
                       .save = atlas_.save(),
@@ -107,13 +111,11 @@ class Placement {
            (media_ != Media::kDisk || site->second.node->has_disk);
   }
 
-  std::string holder(const Team& team, std::uint32_t member) {
-    for (const Media where : {media_, Media::kBoth}) {
-      for (const Object& object : team.objects_of(member)) {
-        for (const cluster::Copy& copy : atlas_.copies(object)) {
-          if (copy.is_in(where) && is_free(copy.node->node))
-            return *taken_.insert(copy.node->node).first;
-        }
+  std::string holder(const Team& team, std::uint32_t member, Media where) {
+    for (const Object& object : team.objects_of(member)) {
+      for (const cluster::Copy& copy : atlas_.copies(object)) {
+        if (copy.is_in(where) && is_free(copy.node->node))
+          return *taken_.insert(copy.node->node).first;
       }
     }
     return "";
@@ -227,6 +229,9 @@ Result<Campaign> plan_protection(const Scene& scene, Atlas atlas, Media media) {
 }
 
 Result<Campaign> plan_repair(const Scene& scene, const Atlas& atlas, Media media, bool spares) {
+  // What only the disks can give stays there: they protect it, and a restore names them.
+  if (media == Media::kMemory && !atlas.is_restorable(media) && atlas.is_restorable(Media::kDisk))
+    return Campaign{.save = atlas.save()};
   const Teams teams = atlas.teams(media);
   Result<Campaign> campaign =
       fail(Code::kPeerLost, "step {} has lost its parity", atlas.save().step);
@@ -234,6 +239,9 @@ Result<Campaign> plan_repair(const Scene& scene, const Atlas& atlas, Media media
     campaign = Placement(scene, atlas, media, spares).plan(teams);
   } else if (atlas.is_whole(Media::kMemory)) {
     campaign = plan_protection(scene, atlas, media);
+    // With no parity to add, writing a sound copy again mends nothing.
+    if (campaign && campaign->parity == 0 && atlas.is_whole(media) && !atlas.is_damaged(media))
+      campaign->posts.clear();
   }
   if (!campaign) return campaign;
   for (Campaign::Post& each : campaign->posts) each.task->repair = true;
