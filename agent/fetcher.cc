@@ -17,6 +17,8 @@ using erasure::Fragment;
 constexpr std::uint64_t kSliceBytes = 128 * kKiB;
 constexpr std::uint64_t kDiskSliceBytes = 1 * kMiB;
 constexpr std::uint64_t kMostScratchBytes = 8 * kMiB;
+// A failure that takes longer was not a refusal.
+constexpr Millis kSlowFailure{3000};
 
 erasure::Stripes::Place place_of(const cluster::Atlas::Seat& seat, std::uint64_t offset) {
   return seat.team->stripes.find({seat.start.member, seat.start.object, offset / kBlockBytes});
@@ -72,6 +74,7 @@ Result<Level> Fetcher::read_in_stripe(const Range& range) {
     const std::optional<Way> way = choose(range, failed);
     if (!way) return explain(range, failed);
     const Origin* culprit = nullptr;
+    const Time began = Clock::now();
     const Status status = follow(*way, range, culprit);
     if (status) return way->level;
     if (culprit == nullptr) return status.error();
@@ -79,6 +82,8 @@ Result<Level> Fetcher::read_in_stripe(const Range& range) {
       gone_.emplace(culprit->key(), status.error());
     } else if (status.code() != Code::kDamaged) {
       unreachable_.emplace(culprit->node, status.error());
+      if (culprit->node != nullptr && Clock::now() > began + kSlowFailure)
+        commons_.peers.note_silence(culprit->node->address);
     } else if (range.into.size() == kBlockBytes) {
       failed.emplace(culprit->key(), status.error());
     } else {
@@ -92,9 +97,9 @@ Result<Level> Fetcher::read_in_stripe(const Range& range) {
 }
 
 std::optional<Fetcher::Origin> Fetcher::nearest(const Object& object, bool on_disk,
-                                                const Failures& failed) const {
+                                                const Search& search) const {
   const auto is_open = [&](const Origin& origin) {
-    return !failed.contains(origin.key()) && !gone_.contains(origin.key()) &&
+    return !search.failed.contains(origin.key()) && !gone_.contains(origin.key()) &&
            !unreachable_.contains(origin.node);
   };
   if (const Hold here = commons_.shelf.find({run_, atlas_.save().generation, object, on_disk})) {
@@ -104,14 +109,15 @@ std::optional<Fetcher::Origin> Fetcher::nearest(const Object& object, bool on_di
   for (const cluster::Copy& copy : atlas_.copies(object)) {
     const Origin origin{object, copy.node, on_disk, copy.holding->rebuilt};
     if (copy.holding->on_disk == on_disk && copy.node->node != commons_.settings.node &&
-        is_open(origin))
+        is_open(origin) &&
+        (search.ask_the_silent || !commons_.peers.was_silent(copy.node->address)))
       return origin;
   }
   return std::nullopt;
 }
 
 std::optional<Fetcher::Way> Fetcher::by_decoding(const Range& range, bool from_disk,
-                                                 const Failures& failed) const {
+                                                 const Search& search) const {
   for (const auto& seat : atlas_.seats(range.object)) {
     Way way{.team = seat.team.get(),
             .place = place_of(seat, range.offset),
@@ -121,8 +127,8 @@ std::optional<Fetcher::Way> Fetcher::by_decoding(const Range& range, bool from_d
       const Fragment& fragment = stripe.fragments[position];
       if (position == way.place.position || fragment.member == Fragment::kNobody) continue;
       const Object object = way.team->object_of(fragment);
-      std::optional<Origin> origin = nearest(object, false, failed);
-      if (!origin && from_disk) origin = nearest(object, true, failed);
+      std::optional<Origin> origin = nearest(object, false, search);
+      if (!origin && from_disk) origin = nearest(object, true, search);
       if (!origin) continue;
       origin->offset = (fragment.block + way.place.row) * kBlockBytes;
       origin->position = position;
@@ -140,15 +146,17 @@ std::optional<Fetcher::Way> Fetcher::by_decoding(const Range& range, bool from_d
 
 std::optional<Fetcher::Way> Fetcher::choose(const Range& range, const Failures& failed) const {
   for (const bool on_disk : {false, true}) {
-    if (std::optional<Origin> origin = nearest(range.object, on_disk, failed)) {
-      origin->offset = range.offset;
-      const bool decoded = origin->rebuilt && range.object.kind == Object::Kind::kPart;
-      return Way{.origins = {*origin},
-                 .level = on_disk   ? Level::kDisk
-                          : decoded ? Level::kPeers
-                                    : Level::kMemory};
+    for (const Search& search : {Search{failed, false}, Search{failed, true}}) {
+      if (std::optional<Origin> origin = nearest(range.object, on_disk, search)) {
+        origin->offset = range.offset;
+        const bool decoded = origin->rebuilt && range.object.kind == Object::Kind::kPart;
+        return Way{.origins = {*origin},
+                   .level = on_disk   ? Level::kDisk
+                            : decoded ? Level::kPeers
+                                      : Level::kMemory};
+      }
+      if (std::optional<Way> way = by_decoding(range, on_disk, search)) return way;
     }
-    if (std::optional<Way> way = by_decoding(range, on_disk, failed)) return way;
   }
   return std::nullopt;
 }

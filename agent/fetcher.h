@@ -37,6 +37,10 @@ class Fetcher {
     [[nodiscard]] Key key() const { return {object, node, on_disk}; }
   };
   using Failures = std::map<Origin::Key, Error>;
+  struct Search {
+    const Failures& failed;
+    bool ask_the_silent = false;
+  };
   // One origin to copy, or several to combine.
   struct Way {
     std::vector<Origin> origins;
@@ -55,9 +59,9 @@ class Fetcher {
 
   Result<Level> read_in_stripe(const Range& range);
   [[nodiscard]] std::optional<Origin> nearest(const cluster::Object& object, bool on_disk,
-                                              const Failures& failed) const;
+                                              const Search& search) const;
   [[nodiscard]] std::optional<Way> by_decoding(const Range& range, bool from_disk,
-                                               const Failures& failed) const;
+                                               const Search& search) const;
   [[nodiscard]] std::optional<Way> choose(const Range& range, const Failures& failed) const;
   // On failure, `culprit` is the origin that failed.
   Status follow(const Way& way, const Range& range, const Origin*& culprit);

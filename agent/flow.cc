@@ -10,6 +10,7 @@ namespace {
 constexpr std::size_t kMostIdle = 64;
 constexpr Millis kMemoryPatience{5000};
 constexpr Millis kDiskPatience{60000};
+constexpr Millis kSilenceRememberedFor{30000};
 
 }  // namespace
 
@@ -28,6 +29,19 @@ void Peers::put_back(const std::string& address, std::unique_ptr<net::Bulk> conn
   idle_.emplace_back(address, std::move(connection));
 }
 
+void Peers::note_silence(const std::string& address) {
+  const std::lock_guard lock(mutex_);
+  const Time now = Clock::now();
+  std::erase_if(silent_until_, [&](const auto& entry) { return entry.second <= now; });
+  silent_until_[address] = now + kSilenceRememberedFor;
+}
+
+bool Peers::was_silent(const std::string& address) {
+  const std::lock_guard lock(mutex_);
+  const auto found = silent_until_.find(address);
+  return found != silent_until_.end() && Clock::now() < found->second;
+}
+
 Flow::Flow(Peers& peers, std::string address, proto::ReadT request)
     : peers_(&peers), address_(std::move(address)), request_(std::move(request)) {
   asked_ = ask(true);
@@ -39,8 +53,8 @@ Status Flow::ask(bool reuse) {
   if (!reused_) {
     CKPT_LET(connection_, net::Bulk::dial(address_, peers_->trust()));
   }
-  connection_->set_patience(request_.on_disk || !request_.stored.empty() ? kDiskPatience
-                                                                         : kMemoryPatience);
+  // A node answers before it reads its disk, but only after it has read the store.
+  connection_->set_patience(request_.stored.empty() ? kMemoryPatience : kDiskPatience);
   return connection_->send_message(cluster::encode(request_));
 }
 
@@ -57,6 +71,7 @@ Status Flow::await_answer() {
   if (answer.crc32c.size() != request_.bytes / kBlockBytes)
     return fail(Code::kInvalid, "its answer is malformed");
   checksums_ = std::move(answer.crc32c);
+  if (request_.on_disk) connection_->set_patience(kDiskPatience);
   return {};
 }
 

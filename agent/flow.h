@@ -16,11 +16,15 @@ class Peers {
   // Null if there is none.
   std::unique_ptr<net::Bulk> take(const std::string& address);
   void put_back(const std::string& address, std::unique_ptr<net::Bulk> connection);
+  // A node that has let one reader wait in vain is the others' last choice for a while.
+  void note_silence(const std::string& address);
+  bool was_silent(const std::string& address);
 
  private:
   net::BulkTrust trust_;
   std::mutex mutex_;
   std::vector<std::pair<std::string, std::unique_ptr<net::Bulk>>> idle_;  // oldest first
+  std::map<std::string, Time> silent_until_;
 };
 
 // For one thread. Its errors are kDamaged for a block that fails its checksum, kNotFound for a copy

@@ -91,14 +91,23 @@ class Restore {
 
   [[nodiscard]] bool uses_agents() const { return tenant_ != nullptr && request_.source.empty(); }
 
+  // Rank 0 asks about all nodes, and the others about their own.
+  [[nodiscard]] Result<proto::CensusT> take_census() const {
+    if (options_.rank != 0 || !uses_agents()) return tenant_->locate(false);
+    if (tenant_->run().attempt == 1) {
+      // Nodes outside the job have nothing until a coordinator has heard of a save.
+      CKPT_LET(proto::CensusT own, tenant_->locate(false));
+      own.complete = own.newest == codec::Generation();
+      if (own.complete) return own;
+    }
+    return tenant_->locate(true);
+  }
+
   Status look_around(const Result<std::shared_ptr<store::Store>>& store, wire::VoteT& vote) const {
     CKPT_TRY(store);
     if (tenant_ != nullptr) {
-      // Before the first attempt, no other node can have anything.
-      const bool everywhere = options_.rank == 0 && uses_agents() && tenant_->run().attempt > 1;
-      CKPT_LET(proto::CensusT census, tenant_->locate(everywhere));
+      CKPT_LET(proto::CensusT census, take_census());
       census.token = 0;  // so that the ranks of one node say the same
-      census.complete |= tenant_->run().attempt == 1;
       vote.pooled = {cluster::encode(std::move(census))};
     }
     return options_.rank == 0 ? list(*store, vote.texts) : Status();
