@@ -30,8 +30,10 @@ class Agent {
         reception_(
             commons_, steward_, uplink_, [this](const auto& run) -> Run& { return find_run(run); },
             std::move(premises.listener), std::move(premises.users)) {
-    for (Disk::Found& found : premises.found)
+    for (Disk::Found& found : premises.found) {
+      found.holding.confirmed = Time();  // it may have been committed, and nobody may remember
       find_run(found.run).add_on_disk(std::move(found.holding));
+    }
   }
 
   Status run(const daemon::StopSignals& signals) {

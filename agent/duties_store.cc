@@ -68,8 +68,9 @@ Result<Part> store_part(Job& job, store::Store& store, const Part& part) {
   const std::string target = again ? in_folder(codec::kObjects, codec::rewrite_name(object)) : name;
   if (again) CKPT_TRY(store.remove(target));
   Result<Part> written = write_part(job, store, part, object, target);
-  if (!written && written.code() != Code::kExists)
-    std::ignore = store.remove(target);  // or a sweep will
+  // Its final name may by now be another node's file, and committed. A Discard or a sweep sees to
+  // it.
+  if (!written && again && written.code() != Code::kExists) std::ignore = store.remove(target);
   if (written && again) CKPT_TRY(store.rename(target, name));
   return written;
 }

@@ -10,9 +10,29 @@ namespace {
 
 using proto::Duty;
 
+constexpr Millis kPatienceBehindStuck{2000};
+
 Level level_of(const Errand& errand) {
   const Duty duty = errand.job->task->duty;
   return duty == Duty::Build ? Level::kPeers : duty == Duty::Persist ? Level::kDisk : Level::kStore;
+}
+
+// Before the trainers' own deadline, so that they hear the cause.
+Millis patience_of(const Run& run) { return Millis(run.info->timeout_ms) * 3 / 4; }
+
+// Its thread was cancelled, and has not returned. Nothing that it makes is ever committed.
+bool is_stuck(const Run& run, const Errand& errand, Time now) {
+  return errand.harvest.valid() && errand.job->cancelled && now > errand.moved + patience_of(run);
+}
+
+// Or trainers would be a slot short for good.
+void free_slots_of(Run& run, const Errand& stuck) {
+  const auto holding = run.in_memory.find(stuck.job->task->save.generation);
+  if (holding == run.in_memory.end()) return;
+  for (const auto& [object, blob] : holding->second.blobs) {
+    if (blob->slot && blob->is_there() && !holding->second.pins.contains(object))
+      blob->slot->break_pins();
+  }
 }
 
 Errand::Harvest work(Job& job, const Rooms& rooms, Disk* disk, Registrar& registrar) {
@@ -118,6 +138,7 @@ Status Foreman::start(Run& run, Errand& errand) {
 void Foreman::tend(Run& run, Time now) {
   for (Errand& errand : run.errands) {
     if (errand.harvest.valid() && is_done(errand.harvest)) gather(run, errand);
+    if (is_stuck(run, errand, now)) free_slots_of(run, errand);
   }
   run.errands.remove_if(
       [](const Errand& errand) { return errand.withdrawn && !errand.harvest.valid(); });
@@ -130,10 +151,13 @@ void Foreman::tend(Run& run, Time now) {
       errand.moved = now;
       ++run.work;
     }
-    // Before the trainers' own deadline, so that they hear the cause.
-    const Millis patience = Millis(run.info->timeout_ms) * 3 / 4;
-    if (now <= errand.moved + patience) continue;
     const Level level = level_of(errand);
+    const bool blocked = std::ranges::any_of(run.errands, [&](const Errand& other) {
+      return level_of(other) == level && is_stuck(run, other, now);
+    });
+    const Millis patience =
+        blocked ? std::min(patience_of(run), kPatienceBehindStuck) : patience_of(run);
+    if (now <= errand.moved + patience) continue;
     const std::string target = level == Level::kStore  ? run.info->root
                                : level == Level::kDisk ? commons_.settings.disk
                                                        : "parity";

@@ -8,9 +8,9 @@ Pin Slot::pin(cluster::Stamp stamp) {
   const std::lock_guard lock(mutex_);
   if (!shared.pin(stamp)) return nullptr;
   ++pins_;
-  return {this, [self = shared_from_this()](void*) {
+  return {this, [self = shared_from_this(), breaks = breaks_](void*) {
             const std::lock_guard unpinning(self->mutex_);
-            if (--self->pins_ == 0) self->shared.unpin();
+            if (breaks == self->breaks_ && --self->pins_ == 0) self->shared.unpin();
           }};
 }
 
@@ -22,6 +22,13 @@ int Slot::pins() {
 void Slot::drop_stale_pin() {
   const std::lock_guard lock(mutex_);
   if (pins_ == 0) shared.unpin();
+}
+
+void Slot::break_pins() {
+  const std::lock_guard lock(mutex_);
+  ++breaks_;
+  pins_ = 0;
+  shared.unpin();
 }
 
 Pool::Pool(Budget& budget, std::function<void()> changed)

@@ -19,11 +19,13 @@ class Slot : public std::enable_shared_from_this<Slot> {
   Slot(cluster::SharedSlot mapped, Charge its_charge)
       : shared(std::move(mapped)), charge(std::move(its_charge)) {}
 
-  // These three are thread-safe. Null if the content is gone.
+  // These four are thread-safe. Null if the content is gone.
   Pin pin(cluster::Stamp stamp);
   int pins();
   // Clears what an agent before this one left.
   void drop_stale_pin();
+  // Makes all pins void. Whoever still reads may see the content change.
+  void break_pins();
 
   [[nodiscard]] bool is_ready() const { return is_done(ready); }
 
@@ -42,6 +44,7 @@ class Slot : public std::enable_shared_from_this<Slot> {
  private:
   std::mutex mutex_;
   int pins_ = 0;
+  std::uint64_t breaks_ = 0;
 };
 
 // For the main thread. Pages are got and given back on another, in order, so that the memory in use

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/log.h"
 #include "net/messages.h"
 #include "servers.h"
 
@@ -19,6 +20,8 @@ constexpr Millis kHelloPatience{10000};
 // Longer than a change of leader takes. After it, a restore goes by its own job's nodes.
 constexpr Millis kCensusPatience{6000};
 constexpr Millis kAskEvery{200};
+// A connection that cannot be accepted stays queued, and would wake the loop again at once.
+constexpr Millis kRestWithoutFiles{10};
 
 Status check_attempt(const proto::RunT& theirs, const proto::RunT& known) {
   if (theirs.attempt == known.attempt && theirs.token == known.token) return {};
@@ -50,6 +53,10 @@ void Reception::add_watches(std::vector<pollfd>& watches) const {
 void Reception::accept() {
   while (true) {
     Descriptor socket(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+    if (!socket && (errno == EMFILE || errno == ENFILE)) {
+      log_refusal("a trainer's connection", "the limit on open files is hit");
+      std::this_thread::sleep_for(kRestWithoutFiles);
+    }
     if (!socket) return;
     Tenant& tenant = tenants_.emplace_back();
     tenant.channel = std::make_unique<net::Channel>(std::move(socket));

@@ -35,6 +35,31 @@ void give(Slot& slot, Tenant& tenant) {
   slot.last_rank = tenant.rank;
 }
 
+// Fails while the slot has a save whose fate only its owner can tell.
+bool take_back(Slot& slot, const Tenant& owner) {
+  if (!slot.shared.assign(0)) return false;
+  const Generation content = slot.shared.generation();
+  const bool open =
+      content.attempt == owner.described->attempt && content > owner.committed.reached;
+  if (open) slot.shared.assign(owner.described->attempt);
+  return !open;
+}
+
+// An earlier attempt's last save stays until every rank has made a new one. So if this rank has no
+// slot for that, it gets the room of one that another rank has not begun to use.
+std::shared_ptr<Slot> second_slot_for(const Tenant& needy) {
+  const auto is_new = [&](const Slot& slot) {
+    return slot.shared.generation().attempt == needy.described->attempt;
+  };
+  std::map<const Tenant*, int> usable;
+  for (const auto& slot : needy.run->slots)
+    usable[slot->owner] += slot->pins() == 0 || is_new(*slot) ? 1 : 0;
+  const auto found = std::ranges::find_if(needy.run->slots, [&](const auto& slot) {
+    return slot->owner != nullptr && usable[slot->owner] > 1 && is_free(*slot) && !is_new(*slot);
+  });
+  return usable[&needy] > 0 || found == needy.run->slots.end() ? nullptr : *found;
+}
+
 }  // namespace
 
 Steward::Steward(Commons& commons, Runs& runs)
@@ -119,7 +144,7 @@ Status Steward::supply(Tenant& tenant, Time now) {
       tenant.shortage = slot->ready.get().error();
       tenant.make_slots_after = now + kRestAfterShortage;
       destroy(run, slot, true);
-    } else if (!fits(*slot, tenant.need) && slot->shared.assign(0)) {
+    } else if (!fits(*slot, tenant.need) && take_back(*slot, tenant)) {
       disown(*slot);
     }
   }
@@ -145,6 +170,9 @@ Status Steward::supply(Tenant& tenant, Time now) {
   while (run.slots_of(&tenant) < kLeastSlots) {
     if (inherit(tenant)) continue;
     const Result<std::shared_ptr<Slot>> slot = make(run, capacity, Urgency::kStoredSaves);
+    if (const auto second = slot ? nullptr : second_slot_for(tenant);
+        second && destroy(run, second))
+      continue;
     // The run's own older saves give way once it commits anew.
     const bool passing =
         std::ranges::any_of(run.slots, [](const auto& s) { return s->owner == nullptr; });
@@ -196,18 +224,24 @@ void Steward::supply_extra(Tenant& tenant, std::uint64_t reserved, Time now) {
 }
 
 void Steward::promise(Tenant& tenant, const Status& status) {
-  proto::PromiseT promise{.bytes = tenant.need};
+  const auto is_coming = [&](const auto& slot) { return slot->owner == &tenant && !slot->granted; };
+  const auto announce = [&] {
+    const auto coming =
+        static_cast<std::uint32_t>(std::ranges::count_if(tenant.run->slots, is_coming));
+    const cluster::Message message =
+        net::with_status(proto::PromiseT{.bytes = tenant.need, .coming = coming}, status);
+    if (std::string bytes = cluster::encode(message); bytes != tenant.last_promise) {
+      tenant.last_promise = std::move(bytes);
+      tenant.send(message);
+    }
+  };
+  announce();  // or a trainer would take the first slot that it gets for the only one
   for (const auto& slot : tenant.run->slots) {
-    if (slot->owner != &tenant || slot->granted) continue;
+    if (!is_coming(slot)) continue;
     slot->granted = slot->is_ready() && slot->ready.get();
     if (slot->granted) tenant.send(proto::GrantT(), slot->shared.descriptor());
-    promise.coming += slot->granted ? 0 : 1;
   }
-  const cluster::Message message = net::with_status(promise, status);
-  if (std::string bytes = cluster::encode(message); bytes != tenant.last_promise) {
-    tenant.last_promise = std::move(bytes);
-    tenant.send(message);
-  }
+  announce();
 }
 
 Status Steward::adopt(Tenant& tenant, Descriptor file) {

@@ -113,14 +113,15 @@ std::uint64_t Steward::disk_used() const {
 }
 
 Status Steward::make_disk_room(Run& run, const Job& job, std::uint64_t bytes) {
-  // What lies between the last commit and this save was abandoned.
-  const Generation committed = run.rung(Level::kDisk).reached;
-  for (auto at = run.on_disk.upper_bound(committed);
-       at != run.on_disk.end() && at->first < job.task->save.generation;)
-    at = run.drop_from_disk(at);
-
   const std::uint64_t limit = commons_.settings.disk_bytes;
   const auto has_room = [&] { return limit == 0 || disk_used() + bytes <= limit; };
+  // What lies between the last commit and this save was abandoned, unless it was found on the disk.
+  const Generation committed = run.rung(Level::kDisk).reached;
+  for (auto at = run.on_disk.upper_bound(committed);
+       at != run.on_disk.end() && at->first < job.task->save.generation;) {
+    const bool stays = at->second.confirmed && (has_room() || run.on_disk.size() == 1);
+    at = stays ? std::next(at) : run.drop_from_disk(at);
+  }
   for (auto& [id, other] : runs_) {
     if (has_room() || job.task->repair || !is_expendable(other)) continue;
     while (!other.on_disk.empty()) other.drop_from_disk(other.on_disk.begin());

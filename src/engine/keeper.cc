@@ -11,10 +11,12 @@ constexpr Sequence kLast = std::numeric_limits<Sequence>::max();
 
 }  // namespace
 
-Keeper::Keeper(const Options& options, std::shared_ptr<Sink> sink, std::shared_ptr<Mailbox> mailbox)
+Keeper::Keeper(const Options& options, std::shared_ptr<Sink> sink, std::shared_ptr<Mailbox> mailbox,
+               bool scarce)
     : rank_(options.rank),
       world_size_(options.world_size),
       timeout_(options.timeout),
+      scarce_(scarce),
       sink_(std::move(sink)),
       mailbox_(std::move(mailbox)),
       book_(options.slots),
@@ -91,13 +93,26 @@ Result<std::optional<SlotBook::Taken>> Keeper::take_slot(Sequence sequence, bool
   if (taken) {
     ledger_.skip(taken->replaced);
     slots_[taken->slot].snapshot = nullptr;
+    booked_ = true;
+    make_way();
   }
   return taken;
+}
+
+// The decider hears of it if it names one of them.
+void Keeper::make_way() {
+  if (!scarce_ || !booked_) return;
+  for (const Slot& slot : slots_) {
+    if (!slot.snapshot || slot.signals || slot.must_commit || slot.sequence == named_) continue;
+    ledger_.skip(slot.sequence);
+    drop(slot.sequence, slot.sequence);
+  }
 }
 
 std::shared_ptr<Fate> Keeper::offer(wire::OfferT offer, const Status& status, std::size_t slot,
                                     std::shared_ptr<Snapshot> snapshot) {
   const std::lock_guard lock(mutex_);
+  booked_ = false;
   const Sequence sequence = offer.sequence;
   std::shared_ptr<Fate> fate = ledger_.open(sequence, offer.step);
   if (!status || hung_up_) ledger_.fail(sequence, offer.step, status ? trouble_ : status.error());
@@ -107,6 +122,7 @@ std::shared_ptr<Fate> Keeper::offer(wire::OfferT offer, const Status& status, st
   if (wanted) {
     slots_[slot].snapshot = std::move(snapshot);
     slots_[slot].sequence = sequence;
+    slots_[slot].must_commit = offer.must_commit;
   }
   const auto pinned =
       book_.fill(sequence, wanted ? std::optional(slot) : std::nullopt, offer.must_commit);
@@ -183,6 +199,8 @@ void Keeper::receive(const net::Message& message) {
 
 void Keeper::on(const wire::PinT& message) {
   if (const auto answer = book_.pin(message)) mailbox_->send(*answer);
+  named_ = message.sequence;
+  make_way();
 }
 
 void Keeper::on(const wire::WriteT& message) {

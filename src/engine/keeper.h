@@ -16,7 +16,10 @@ namespace ckpt::engine {
 // Thread-safe. A wait without a deadline of its own ends by the decider's, or by interrupt().
 class Keeper : public std::enable_shared_from_this<Keeper> {
  public:
-  Keeper(const Options& options, std::shared_ptr<Sink> sink, std::shared_ptr<Mailbox> mailbox);
+  // With `scarce`, the sink may have no memory for a slot that is empty here. So a new save
+  // replaces every earlier one that can be replaced.
+  Keeper(const Options& options, std::shared_ptr<Sink> sink, std::shared_ptr<Mailbox> mailbox,
+         bool scarce);
 
   // ---- For the trainer ----
 
@@ -63,6 +66,7 @@ class Keeper : public std::enable_shared_from_this<Keeper> {
   struct Slot {
     std::shared_ptr<Snapshot> snapshot;
     Sequence sequence = 0;
+    bool must_commit = false;
     std::shared_ptr<FlushSignals> signals;  // while a write is under way
     std::uint64_t heartbeat = 0;
     Time moved;
@@ -86,11 +90,13 @@ class Keeper : public std::enable_shared_from_this<Keeper> {
   void on(const Other& /*message*/) {}
   void want(Sequence sequence);
   void drop(Sequence first, Sequence last);
+  void make_way();
   void written(std::size_t slot, const Result<codec::PartRecord>& record);
 
   int rank_;
   int world_size_;
   Millis timeout_;
+  bool scarce_;
   std::shared_ptr<Sink> sink_;
   std::shared_ptr<Mailbox> mailbox_;
 
@@ -103,6 +109,8 @@ class Keeper : public std::enable_shared_from_this<Keeper> {
   wire::VerdictT verdict_;
   std::uint64_t votes_ = 0;
   bool replan_ = false;
+  bool booked_ = false;  // a save has its slot, and is not yet offered
+  Sequence named_ = 0;
   Sequence compared_ = 0;
   Sequence wanted_ = 0;
   Time cancelled_at_;

@@ -17,6 +17,7 @@ using proto::Duty;
 constexpr Millis kRestAfterLoss{100};
 constexpr Millis kRestAfterFailure{1000};
 constexpr Millis kRetryFailedAfter{10000};
+constexpr Millis kMostRepairRest{600000};
 // For how long lost nodes and broken connections are ridden out before the trainers are told.
 constexpr Millis kMostTrouble{30000};
 constexpr Millis kHopelessAfter{10000};
@@ -34,6 +35,14 @@ std::string disk_lacking(const Scene& scene) {
   const auto has_disk = [](const auto& entry) { return entry.second.node->has_disk; };
   if (std::ranges::none_of(scene.sites, has_disk)) return "no agent has --disk";
   return nodes.empty() ? "" : "there is no --disk on " + names_text(nodes);
+}
+
+bool has_timed_out(const Scene& scene, const Campaign::Post& post) {
+  const proto::RunReportT* report = scene.sites.at(post.node).report;
+  return report != nullptr && std::ranges::any_of(report->outcomes, [&](const auto& outcome) {
+           return outcome->task == post.task->id &&
+                  net::status_of(*outcome).code() == Code::kTimeout;
+         });
 }
 
 }  // namespace
@@ -72,7 +81,10 @@ void Ladder::observe(const Scene& scene) {
   for (const auto& [name, site] : scene.sites) {
     if (site.report == nullptr) continue;
     const proto::RunReportT& report = *site.report;
-    if (!run_ || report.run->attempt > run_->attempt) run_ = report.run;
+    if (!run_ || report.run->attempt > run_->attempt) {
+      run_ = report.run;
+      stage(Level::kStore).retry_failed_at = Time();  // it takes over what the last one left
+    }
     for (const Level level : cluster::kLevels) {
       const proto::RungT& heard = cluster::rung(*report.heard, level);
       reach(level, heard.reached, heard.step);
@@ -87,8 +99,12 @@ void Ladder::observe(const Scene& scene) {
   for (const auto& [generation, atlas] : survey_) {
     reach(Level::kMemory, generation, atlas.save().step);
     // After a reboot, only the disks themselves tell what had reached them.
-    if (rung(Level::kDisk).reached == Generation() && !stage(Level::kDisk).campaign &&
-        atlas.is_restorable(Media::kDisk) && !atlas.is_restorable(Media::kMemory)) {
+    if (generation <= rung(Level::kDisk).reached || stage(Level::kDisk).campaign) continue;
+    const bool complete =
+        atlas.is_whole(Media::kDisk) &&
+        (atlas.survives(Media::kDisk) >= scene.parity || atlas.teams(Media::kDisk).empty());
+    if (complete || (rung(Level::kDisk).reached == Generation() &&
+                     atlas.is_restorable(Media::kDisk) && !atlas.is_restorable(Media::kMemory))) {
       reach(Level::kDisk, generation, atlas.save().step);
     }
   }
@@ -157,10 +173,16 @@ void Ladder::give_up(const Scene& scene, Level level, const Campaign& campaign,
   fail(level, campaign.save, error);
   state.troubled_since.reset();
   state.rest_until = now_ + kRestAfterFailure;
-  state.retry_failed_at = now_ + kRetryFailedAfter;
-  if (campaign.duty == Duty::Flush && scene.sites.contains(campaign.posts[0].node)) {
-    state.campaign = numbered(plan_sequel(scene, campaign, Duty::Discard));
-  }
+  state.retry_failed_at = error.code == Code::kSuperseded ? Time::max() : now_ + kRetryFailedAfter;
+  if (level != Level::kStore) return;
+  // A node whose write has timed out would never get to the Discard. After a Publish there is only
+  // one node to ask, and so the Discard cannot overtake the manifest.
+  Campaign cleaners = campaign;
+  std::erase_if(cleaners.posts, [&](const auto& post) { return !scene.sites.contains(post.node); });
+  std::ranges::stable_partition(cleaners.posts,
+                                [&](const auto& post) { return !has_timed_out(scene, post); });
+  if (!cleaners.posts.empty())
+    state.campaign = numbered(plan_sequel(scene, cleaners, Duty::Discard));
 }
 
 // ---- The next save for a level ----
@@ -233,7 +255,8 @@ Result<const Atlas*> Ladder::choose(Level level) {
     const Atlas* kept = find(rung(Level::kPeers).reached);
     if (std::ranges::count(open, kept) > 0 && kept->save().generation >= state.wanted) return kept;
     const std::optional<Campaign>& encoding = stage(Level::kPeers).campaign;
-    if (level == Level::kDisk && encoding)
+    if (level == Level::kDisk && encoding &&
+        std::ranges::count(open, find(encoding->save.generation)) > 0)
       return ckpt::fail(Code::kBusy, "the parity of step {}", encoding->save.step);
   }
   for (const Atlas* atlas : open) {
@@ -301,7 +324,12 @@ void Ladder::repair(const Scene& scene, Level level) {
     const std::optional<Status> result = state.repair->result(scene);
     if (result && !*result) {
       state.repair_trouble = "repair failed: " + result->error().message;
-      state.repair_rest_until = now_ + kRestAfterFailure;
+      // Damage beyond the parity stays, and each try at a disk writes the file anew.
+      const Clock::duration so_far = result->code() == Code::kDamaged
+                                         ? now_ - state.degraded_since.value_or(now_)
+                                         : Clock::duration();
+      state.repair_rest_until =
+          now_ + std::clamp<Clock::duration>(so_far, kRestAfterFailure, kMostRepairRest);
     }
     if (result || state.repair->save.generation != rung(level).reached) state.repair.reset();
   }
@@ -314,6 +342,7 @@ void Ladder::repair(const Scene& scene, Level level) {
   if (!degraded) {
     state.degraded_since.reset();
     state.repair_trouble.clear();
+    state.repair_rest_until = std::min(state.repair_rest_until, now_ + kRestAfterFailure);
     return;
   }
   state.degraded_since = state.degraded_since.value_or(now_);

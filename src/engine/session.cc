@@ -50,6 +50,18 @@ Status add_values(const State& state, Snapshot::Order& order) {
   return {};
 }
 
+// A restarted agent knows what its node holds only once every rank there has handed its slots back.
+Status await_handbacks(Keeper& keeper, sidecar::Tenant& tenant) {
+  wire::VoteT vote;
+  if (const Result<proto::CensusT> answer = tenant.locate(false); !answer) {
+    vote.code = static_cast<std::uint8_t>(answer.code());
+    vote.problems = {keeper.own(answer.error()).message};
+  }
+  CKPT_LET(const wire::VerdictT verdict, keeper.vote(std::move(vote)));
+  if (verdict.code == 0) return {};
+  return fail(static_cast<Code>(verdict.code), "cannot restore: {}", verdict.problems.at(0));
+}
+
 }  // namespace
 
 Result<std::optional<Step>> Receipt::wait(Level level, Time deadline) const {
@@ -86,8 +98,8 @@ Session::Session(Meeting meeting, const Options& options)
       sink_(tenant_ ? agent_sink(tenant_, options)
                     : store_sink(store_, meeting.claim.attempt, options)),
       mailbox_(std::make_shared<Mailbox>(options.rank)),
-      keeper_(
-          std::make_shared<Keeper>(for_the_keeper(options, tenant_ != nullptr), sink_, mailbox_)),
+      keeper_(std::make_shared<Keeper>(for_the_keeper(options, tenant_ != nullptr), sink_, mailbox_,
+                                       tenant_ != nullptr)),
       workers_(std::make_shared<Workers>(thread_count(options.threads))),
       control_(start_control(std::move(meeting), options, mailbox_, keeper_)) {
   options_.all_gather = nullptr;
@@ -276,6 +288,7 @@ Result<std::optional<Restored>> Session::restore(const Binder& binder,
   CKPT_TRY(check_usable());
   CKPT_TRY(settle(Clock::now() + options_.timeout));
   CKPT_TRY(keeper_->drain(Time::max()));
+  if (tenant_) CKPT_TRY(await_handbacks(*keeper_, *tenant_));
   return engine::restore(keeper_, options_, store_, tenant_.get(), binder, request);
 }
 

@@ -17,13 +17,13 @@ void Ascent::hear(const proto::ProgressT& progress, Time now) {
     const proto::RungT& news = cluster::rung(*progress.standing, level);
     state.rung.lacking = news.lacking;
     state.rung.waiting = news.waiting;
-    // An agent or a coordinator that has restarted may know less.
+    // An agent or a coordinator that has restarted may know less, and fail at what is long done.
+    const Generation settled = std::max(state.rung.failed, state.rung.reached);
     if (news.reached.attempt == attempt_ && news.reached > state.rung.reached) {
       state.rung.reached = news.reached;
       state.rung.step = news.step;
     }
-    if (news.code == 0 || news.failed.attempt != attempt_ || news.failed <= state.rung.failed)
-      continue;
+    if (news.code == 0 || news.failed.attempt != attempt_ || news.failed <= settled) continue;
     state.rung.failed = news.failed;
     state.rung = net::with_status(state.rung, net::status_of(news));
     // Without a step it answers a wait, and is no failure of a write.

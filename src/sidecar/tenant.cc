@@ -11,6 +11,12 @@ constexpr Millis kAbsencePatience{30000};
 // With no slot free, a save waits until this long after the last, rather than be skipped: a short
 // commit or encoding is about to free one.
 constexpr Millis kGrace{250};
+// Saves that follow this closely on each other have no training between them to stall.
+constexpr Millis kBackToBack{50};
+constexpr Millis kGraceBackToBack{1000};
+// A caller that has waited for the last save is likely to wait for this one, which must then be
+// made.
+constexpr Millis kGraceAfterWait{5000};
 // The agent frees a slot without a word.
 constexpr std::chrono::microseconds kLookEvery{500};
 constexpr Millis kSlice{100};
@@ -26,7 +32,12 @@ Error Tenant::no_agent(std::string_view doing, Millis waited) const {
 
 Result<std::shared_ptr<Berth>> Tenant::await_berth(std::unique_lock<std::mutex>& lock,
                                                    const cluster::Save& save, bool must_commit) {
-  for (const Time start = Clock::now();;) {
+  const Time start = Clock::now();
+  const Time skip_at =
+      std::exchange(waited_, false)
+          ? start + kGraceAfterWait
+          : grace_from_ + (start < grace_from_ + kBackToBack ? kGraceBackToBack : kGrace);
+  while (true) {
     if (ended_) return *ended_;
     const bool answered = channel_ && promise_.bytes == need_;
     const Status promised = answered ? net::status_of(promise_) : Status();
@@ -46,7 +57,7 @@ Result<std::shared_ptr<Berth>> Tenant::await_berth(std::unique_lock<std::mutex>&
         return fail(Code::kTimeout, "no slot came free within {}: {}", duration_text(timeout_),
                     ascent_.waiting_text(std::max(save.required, Level::kPeers)));
       }
-    } else if (!channel_ || now > grace_from_ + kGrace) {
+    } else if (!channel_ || now > std::max(skip_at, grace_from_ + kGrace)) {
       return std::shared_ptr<Berth>();
     }
     changed_.wait_for(lock, now < start + kGrace ? kLookEvery : 20 * kLookEvery);
@@ -145,6 +156,7 @@ Result<std::optional<Step>> Tenant::wait(std::unique_lock<std::mutex>& lock, Lev
 Result<std::optional<Step>> Tenant::wait(Level level, std::uint64_t sequence, Step step,
                                          Time deadline) {
   std::unique_lock lock(mutex_);
+  waited_ = true;
   return wait(lock, level, sequence, step, deadline, timeout_);
 }
 

@@ -95,6 +95,7 @@ class Tenant : public std::enable_shared_from_this<Tenant> {
   int device_ = kHost;
   proto::PromiseT promise_;
   Time grace_from_;
+  bool waited_ = false;  // since the last save
   std::shared_ptr<const std::string> layout_;
   std::shared_ptr<const std::string> layout_sent_;
 
