@@ -1,5 +1,7 @@
-// Preloaded into a trainer. It logs the file operations under one directory, and makes a chosen
-// one fail, wait or kill the process. The trainer sets it up through the fault_ functions.
+// Preloaded into a trainer or a daemon. It logs the file operations under one directory, and makes
+// a chosen one fail, wait or kill the process. A trainer sets it up through the fault_ functions.
+// A daemon gets that directory in FAULT_ROOT, and in FAULT_DESK a folder for three files: the log
+// "calls", "release", and "armed", which holds "nth action glob" for as long as that applies.
 #define _GNU_SOURCE
 #undef _FILE_OFFSET_BITS
 #undef _FORTIFY_SOURCE
@@ -10,11 +12,13 @@
 #include <limits.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stddef.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
@@ -45,6 +49,39 @@ void fault_arm(const char* glob, int which, int what, const char* release) {
 
 void fault_disarm(void) { armed = 0; }
 
+static const char* desk;
+
+static int open_on_desk(const char* name, int flags) {
+  char path[PATH_MAX];
+  snprintf(path, sizeof path, "%s/%s", desk, name);
+  return (int)syscall(SYS_openat, AT_FDCWD, path, flags | O_CLOEXEC, 0600);
+}
+
+__attribute__((constructor)) static void watch_from_environment(void) {
+  const char* directory = getenv("FAULT_ROOT");
+  desk = directory ? getenv("FAULT_DESK") : NULL;
+  if (desk) fault_watch(directory, open_on_desk("calls", O_WRONLY | O_CREAT | O_APPEND));
+}
+
+static void arm_from_desk(void) {
+  static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+  static char last[512];
+  char line[sizeof last] = "", glob[sizeof last], release[PATH_MAX];
+  pthread_mutex_lock(&mutex);
+  const int file = open_on_desk("armed", O_RDONLY);
+  if (file >= 0 && read(file, line, sizeof line - 1) < 0) abort();
+  if (file >= 0) close(file);
+  if (strcmp(line, last) != 0) {
+    strcpy(last, line);
+    fault_disarm();
+    int which = 0, what = 0;
+    snprintf(release, sizeof release, "%s/release", desk);
+    if (sscanf(line, "%d %d %[^\n]", &which, &what, glob) == 3)
+      fault_arm(glob, which, what, release);
+  }
+  pthread_mutex_unlock(&mutex);
+}
+
 // As container runtimes do. Gives the errno that setting up a ring now meets.
 int fault_refuse_uring(void) {
   struct sock_filter filter[] = {
@@ -66,6 +103,7 @@ static int strikes(const char* operation, const char* path) {
   const size_t length = strlen(root);
   if (log_file < 0 || strncmp(path, root, length) != 0) return 0;
   if (path[length] != '/' && path[length] != '\0') return 0;
+  if (desk) arm_from_desk();
   char call[PATH_MAX + 32];
   snprintf(call, sizeof call, "%s .%s", operation, path + length);
   const int fires = armed && fnmatch(pattern, call, 0) == 0 && (++matches == nth || nth == 0);

@@ -1,0 +1,131 @@
+"""A write that fails on one node commits nothing at its level, and every rank hears of it."""
+
+import errno
+import os
+
+import pytest
+import restart_rig
+from cluster_rig import eventually
+from fault_jobs import assert_only_one_step_is_stored, program, steps_in
+from fault_trainer import PAUSE
+from restart_rig import await_levels, await_one_step_on_each_disk, files_on_disk, start_with_faults
+
+cluster_server = restart_rig.cluster_server
+
+PLACES = {"disk": "./cluster/{}.disk/*", "store": "./run/objects/*"}
+FAULTS = {
+    "full": ("pwrite*", errno.ENOSPC),
+    "denied": ("create", errno.EACCES),
+    "fsync": ("fsync", errno.EIO),
+    "stuck": ("pwrite*", PAUSE),
+}
+
+
+def assert_explains(error, cluster, node, level, action):
+    place = cluster.root if level == "store" else cluster.disk_of(node)
+    cause = "no progress" if action == PAUSE else os.strerror(action)
+    for words in (f"step 20 has not reached the level '{level}'", f"{node}: ", str(place), cause):
+        assert words in str(error)
+
+
+def errors_of_next_saves(job, step):
+    """A rank hears through its own agent, so one may learn a save later than another."""
+    errors = [None] * len(job)
+
+    def all_have_heard():
+        for rank, outcome in enumerate(job.outcomes("save", step, level="memory")):
+            assert not (outcome and errors[rank]), "a failure was reported twice"
+            errors[rank] = errors[rank] or outcome
+        return all(errors)
+
+    eventually(all_have_heard, "every rank to hear of the failure")
+    return errors
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("level", PLACES)
+def test_a_failed_write_reaches_every_ranks_next_save_and_spares_the_other_levels(
+    cluster, fault_shim, level, fault
+):
+    nodes, faults = start_with_faults(cluster, fault_shim, 3, "n1", disk=True)
+    job = cluster.open([*nodes, "n0"], keep=1, timeout=3 if fault == "stuck" else 60)
+    job.call("commit", 10)
+    job.call("wait", 10, "disk")
+    operation, action = FAULTS[fault]
+    faults.arm(f"{operation} {PLACES[level].format('n1')}", action)
+    job.call("save", 20)
+    faults.await_fault()
+    await_levels(cluster, 20, "peers", *(set(PLACES) - {level}))
+    for error in errors_of_next_saves(job, 21):
+        assert_explains(error, cluster, "n1", level, action)
+    assert cluster.run_status()["levels"][level]["step"] == 10
+    assert steps_in(cluster.root) == [10 if level == "store" else 20]
+
+    faults.disarm()
+    faults.release()
+    assert job.call("commit", 30) == 30
+    assert job.call("wait", 30, "disk") == 30
+    job.call("close")
+    assert_only_one_step_is_stored(cluster.root, 4)
+    await_one_step_on_each_disk(cluster, nodes)
+    assert program("verify", cluster.root)[0] == 0
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("level", PLACES)
+def test_a_failed_write_of_the_last_save_fails_every_ranks_close_and_leaves_nothing(
+    cluster, fault_shim, level, fault
+):
+    nodes, faults = start_with_faults(cluster, fault_shim, 2, "n0", disk=True)
+    job = cluster.open(nodes, keep=1, timeout=3 if fault == "stuck" else 60)
+    job.call("commit", 10, level)
+    job.call("wait", 10, "disk")
+    before = files_on_disk(cluster, "n0")
+    operation, action = FAULTS[fault]
+    faults.arm(f"{operation} {PLACES[level].format('n0')}", action)
+    job.call("save", 20, level=level)
+    for error in job.outcomes("close"):
+        assert_explains(error, cluster, "n0", level, action)
+        assert "step 10 is safe" in str(error)
+    assert faults.fired()
+    if fault == "stuck":
+        faults.arm("pwrite*", errno.EIO)  # for the next try
+        faults.release()
+    if level == "disk":
+        eventually(lambda: files_on_disk(cluster, "n0") == before, "the leftovers to go")
+    else:
+        eventually(lambda: len(list(cluster.root.glob("objects/*.part"))) == 2, "that too")
+        assert steps_in(cluster.root) == [10]
+
+
+@pytest.mark.parametrize("operation", ["create ./run/steps/*", "fsync ./run/steps/*"])
+def test_a_failed_manifest_commits_nothing_and_leaves_no_parts(cluster, fault_shim, operation):
+    nodes, faults = start_with_faults(cluster, fault_shim, 2, "n0")
+    job = cluster.open(nodes, keep=1)
+    job.call("commit", 10)
+    faults.arm(operation, errno.ENOSPC)
+    for error in job.outcomes("commit", 20):
+        assert_explains(error, cluster, "n0", "store", errno.ENOSPC)
+    eventually(lambda: len(list(cluster.root.glob("objects/*.part"))) == 2, "the parts to go")
+    assert steps_in(cluster.root) == [10]
+    faults.disarm()
+    assert job.call("commit", 20, tag=21) == 20
+    assert cluster.open([None]).call("restore") == (20, 21, "store")
+
+
+@pytest.mark.parametrize("slots", [2, 3, 4])
+@pytest.mark.parametrize("level", PLACES)
+def test_a_write_that_never_returns_does_not_keep_saves_from_memory_and_peers(
+    cluster, fault_shim, level, slots
+):
+    nodes, faults = start_with_faults(cluster, fault_shim, 2, "n1", disk=True, slots=slots)
+    job = cluster.open(nodes, timeout=4)
+    job.call("commit", 10)
+    job.call("wait", 10, "disk")
+    faults.arm(f"pwrite* {PLACES[level].format('n1')}", PAUSE)
+    job.call("save", 20, level=level)
+    faults.await_fault()
+    for error in job.outcomes("wait", 20, level):
+        assert_explains(error, cluster, "n1", level, PAUSE)
+    assert job.call("save_all", range(21, 26), "peers", level="peers") == list(range(21, 26))
+    assert job.call("restore") == (25, 25, "memory")

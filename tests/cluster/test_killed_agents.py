@@ -1,0 +1,197 @@
+"""No partial step passes as complete, wherever an agent or a trainer is stopped."""
+
+import itertools
+import signal
+
+import pytest
+import restart_rig
+from cluster_rig import eventually
+from fault_jobs import assert_only_one_step_is_stored, program, steps_in
+from fault_trainer import KILL, PATIENCE, PAUSE
+from restart_rig import await_levels, await_one_step_on_each_disk, start_with_faults
+
+import ckpt
+
+cluster_server = restart_rig.cluster_server
+
+
+def tag_in_store(root):
+    assert program("verify", root, "--all")[0] == 0
+    return ckpt.load(root)["tags"][0]
+
+
+def kinds_of(calls):
+    return {call.split()[0].removesuffix("-direct") for call in calls}
+
+
+def killed_before(cluster, node, done):
+    """Waits until the agent has killed itself or `done` is true, and says whether it has."""
+    agent = cluster.agents[node]
+    eventually(lambda: not agent.running() or done(), "the fault or the commit")
+    return not agent.running()
+
+
+@pytest.mark.parametrize("same_step", [False, True], ids=["next_step", "same_step"])
+def test_an_agent_killed_at_any_operation_of_a_flush_or_publish_leaves_a_whole_store(
+    cluster, fault_shim, same_step
+):
+    nodes, faults = start_with_faults(cluster, fault_shim, 2, "n0")
+    job = cluster.open(nodes, keep=1)
+    job.call("commit", 10, tag=0)
+    struck = []
+
+    def is_tidy():
+        return len(list((cluster.root / "objects").iterdir())) == 4
+
+    for tag in itertools.count(1):
+        step = 10 if same_step else 10 + tag
+        faults.arm("* ./run*", KILL, tag)
+        job.call("save", step, tag)
+        for rank in job:
+            rank.start("wait", step, "store")
+        if not killed_before(cluster, "n0", lambda: job[0]._channel.poll()):
+            break
+        struck += faults.await_fault()
+        assert tag_in_store(cluster.root) in (tag - 1, tag), struck
+        faults.disarm()
+        faults.restart()
+        assert [rank.outcome() for rank in job] == [step, step], struck
+        assert tag_in_store(cluster.root) == tag, struck
+        # A commit that nothing disturbs clears away what the kill left.
+        job.call("commit", step, tag=tag)
+        assert is_tidy(), struck
+        assert_only_one_step_is_stored(cluster.root, 2)
+    assert kinds_of(struck) >= {"create", "pwrite", "fsync", "unlink"}
+    assert any("./run/steps" in call for call in struck)
+
+
+def test_an_agent_killed_at_any_operation_of_a_disk_write_leaves_a_whole_step_for_a_reboot(
+    cluster, fault_shim
+):
+    nodes, faults = start_with_faults(cluster, fault_shim, 2, "n0", disk=True)
+    job = cluster.open(nodes)
+    job.call("commit", 10, "disk", tag=0)
+    struck = []
+    for tag in itertools.count(1):
+        faults.arm("* ./cluster/n0.disk*", KILL, tag)
+        (old, _) = restart_rig.files_on_disk(cluster, "n0")
+        job.call("save", 10, tag, level="disk")
+        if not killed_before(cluster, "n0", lambda old=old: not old.exists()):
+            break
+        struck += faults.await_fault()
+        job.kill()
+        cluster.agents["n1"].kill()
+        cluster.coordinator.kill()
+        faults.disarm()
+        cluster.start_coordinator()
+        faults.restart()
+        cluster.start_agent("n1")
+        job = cluster.open(nodes)
+        assert job.call("restore") in [(10, tag - 1, "disk"), (10, tag, "disk")], struck
+        job.call("commit", 10, "disk", tag=tag)
+        await_one_step_on_each_disk(cluster, nodes)
+    assert kinds_of(struck) >= {"create", "pwrite", "fsync", "unlink"}
+
+
+@pytest.mark.parametrize("operation", ["pwrite* ./run/objects/*.part", "create ./run/steps/*"])
+def test_a_flush_that_loses_its_agent_and_trainers_is_finished_from_parity(
+    cluster, fault_shim, operation
+):
+    nodes, faults = start_with_faults(cluster, fault_shim, 3, "n0")
+    job = cluster.open(nodes, keep=1, store_interval=3600)
+    job.call("commit", 10)
+    faults.arm(operation, PAUSE)
+    job.call("save", 20)
+    job.call("wait", 20, "peers")
+    job.outcomes("wait", 20, "store", 0.01)
+    faults.await_fault()
+    job.kill()
+    cluster.agents["n0"].kill()
+    eventually(lambda: steps_in(cluster.root) == [20], "the flush")
+    assert cluster.open([None]).call("restore") == (20, 20, "store")
+
+
+def test_sigterm_on_trainers_waits_for_the_store_and_names_the_durable_step(cluster, fault_shim):
+    nodes, faults = start_with_faults(cluster, fault_shim, 2, "n1")
+    job = cluster.open(nodes, store_interval=3600)
+    job.call("commit", 10)
+    faults.arm("pwrite* ./run/*", PAUSE)
+    job.call("save", 20)
+    for rank in job:
+        rank.signal(signal.SIGTERM)
+    faults.await_fault()
+    assert all(rank.running() for rank in job)
+    faults.release()
+    assert [rank.exit_code() for rank in job] == [-signal.SIGTERM] * 2
+    assert all("step 20 is durable" in rank.stderr() for rank in job)
+    assert tag_in_store(cluster.root) == 20
+
+
+def test_sigterm_on_trainers_ends_at_the_deadline_and_the_agents_finish_alone(cluster, fault_shim):
+    nodes, faults = start_with_faults(cluster, fault_shim, 2, "n1")
+    job = cluster.open(nodes, drain_timeout=0.5)
+    job.call("commit", 10)
+    faults.arm("pwrite* ./run/*", PAUSE)
+    job.call("save", 20)
+    faults.await_fault()
+    for rank in job:
+        rank.signal(signal.SIGTERM)
+    for rank in job:
+        assert rank.exit_code() == -signal.SIGTERM
+        assert "step 20 has not reached the level 'store'" in rank.stderr()
+        assert "step 10 is safe at the level 'store'" in rank.stderr()
+    faults.release()
+    await_levels(cluster, 20, "store")
+    assert tag_in_store(cluster.root) == 20
+
+
+@pytest.mark.parametrize("stopped", [["n1"], ["n0", "n1", "n2"]], ids=["one", "all"])
+def test_sigterm_on_agents_drains_the_last_save_to_the_store(cluster, stopped):
+    nodes = cluster.start(3)
+    job = cluster.open(nodes, store_interval=3600)
+    job.call("commit", 10)
+    job.call("save", 20)
+    job.call("wait", 20, "memory")
+    job.kill()
+    assert steps_in(cluster.root) == [10]
+    for node in stopped:
+        cluster.agents[node].signal(signal.SIGTERM)
+    for node in stopped:
+        assert cluster.agents[node].process.wait(PATIENCE) == 0
+        assert "step 20 is safe at the level 'store'" in cluster.agents[node].log()
+        assert not cluster.socket_of(node).exists()
+    assert tag_in_store(cluster.root) == 20
+
+
+def test_agents_drained_one_by_one_under_a_busy_trainer_lose_nothing(cluster):
+    nodes = cluster.start(2, slots=2)
+    job = cluster.open(nodes, store_interval=3600)
+    job.call("commit", 1)
+    for first, node in zip((100, 200), nodes, strict=True):
+        job.call("save_all", [first], "memory")
+        for rank in job:
+            rank.start("save_all", range(first + 1, first + 40))
+        assert cluster.agents[node].terminate() == 0
+        assert steps_in(cluster.root)[-1] >= first
+        cluster.start_agent(node)
+        assert [rank.outcome() for rank in job] == [[], []]
+    job.call("commit", 300)
+    assert tag_in_store(cluster.root) == 300
+
+
+@pytest.mark.parametrize("obstacle", ["stuck", "full", "no_coordinator"])
+def test_a_drain_that_cannot_finish_fails_and_says_why(cluster, fault_shim, obstacle):
+    patience = 60 if obstacle == "full" else 2.5
+    nodes, faults = start_with_faults(cluster, fault_shim, 1, "n0", drain_timeout=patience)
+    job = cluster.open(nodes, store_interval=3600)
+    job.call("commit", 10)
+    job.call("save_all", [20], "memory")
+    faults.arm("pwrite* ./run/*", PAUSE if obstacle == "stuck" else 28)
+    if obstacle == "no_coordinator":
+        cluster.coordinator.kill()
+    assert cluster.agents["n0"].terminate() == 1
+    why = {"stuck": "being written by n0", "full": "No space", "no_coordinator": "no coordinator"}
+    said = cluster.agents["n0"].log().partition("the drain is incomplete")[2]
+    assert "step 20 has not reached the level 'store'" in said
+    assert why[obstacle] in said
+    assert tag_in_store(cluster.root) == 10
