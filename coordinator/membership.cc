@@ -6,6 +6,8 @@ namespace ckpt::coordinator {
 namespace {
 
 constexpr Millis kRestartTime{10000};
+// A dead agent's last messages have arrived within this.
+constexpr Millis kLastWordsTime{300};
 constexpr std::chrono::hours kRememberedFor{24};
 
 }  // namespace
@@ -19,6 +21,8 @@ Result<bool> Membership::report(const Caller& caller, proto::ReportT report, Tim
   const bool joined = member.caller != caller;
   if (joined && member.is_alive()) {
     if (member.report.node->incarnation != report.node->incarnation) {
+      if (member.heard <= rivals_.try_emplace(caller, now).first->second + kLastWordsTime)
+        return false;
       return fail(Code::kExists, "another agent, at {}, is the node {}; give each its own --node",
                   printable(member.report.node->address), in_quotes(name));
     }
@@ -26,6 +30,7 @@ Result<bool> Membership::report(const Caller& caller, proto::ReportT report, Tim
   }
   member = {std::move(report), caller, now};
   names_[caller] = name;
+  rivals_.erase(caller);
   return joined;
 }
 
@@ -36,6 +41,7 @@ bool Membership::hear(const Caller& caller, Time now) {
 }
 
 std::vector<std::string> Membership::hang_up(const Caller& caller, Time now) {
+  rivals_.erase(caller);
   const auto known = names_.extract(caller);
   if (!known) return {};
   Member& member = members_.at(known.mapped());

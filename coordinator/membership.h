@@ -24,7 +24,8 @@ class Membership {
 
   explicit Membership(Millis timeout) : timeout_(timeout) {}
 
-  // True if the node was not alive on that connection before. Refuses a second agent of one name.
+  // True if the node was not alive on that connection before. A second agent of one name is passed
+  // over, and refused once the first has shown that it still runs.
   Result<bool> report(const Caller& caller, proto::ReportT report, Time now);
   // False if the caller is no node that is alive.
   bool hear(const Caller& caller, Time now);
@@ -40,6 +41,7 @@ class Membership {
   Millis timeout_;
   std::map<std::string, Member> members_;
   std::map<Caller, std::string> names_;
+  std::map<Caller, Time> rivals_;  // when each first claimed a name that was taken
 };
 
 }  // namespace ckpt::coordinator

@@ -74,7 +74,6 @@ def test_the_control_port_refuses_bad_messages(serving, line):
         ([bytes(33 << 20)], "over the limit of 32"),
         ([encode("Pulse", leading=True, epoch=9)], "not one for a coordinator"),
         ([encode("Report", node=NODE | {"name": "two\nlines"}, runs=[])], "out of range"),
-        ([encode("Report", node=NODE | {"name": "n0"}, runs=[])], "give each its own --node"),
     ]
     for frames, words in cases:
         logs_refusal(serving.coordinator, words, lambda frames=frames: line.send_multipart(frames))

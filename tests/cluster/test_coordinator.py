@@ -96,6 +96,17 @@ def test_a_second_agent_of_one_name_is_refused_until_the_first_has_gone(cluster)
     eventually(lambda: cluster.status()["nodes"][0]["address"] == address, "the twin to join")
 
 
+def test_an_agent_that_replaces_a_silent_one_joins_without_being_called_a_duplicate(cluster):
+    cluster.start(1, node_timeout=600)
+    old = cluster.agents["n0"]
+    old.signal(signal.SIGSTOP)
+    new = cluster.start_agent("n0", socket=cluster.socket_of("new"))
+    new.await_log("following")
+    old.kill()
+    eventually(lambda: cluster.status()["nodes"][0]["address"] == new.bulk_address, "the new one")
+    assert "another agent" not in cluster.coordinator.log() + new.log()
+
+
 def test_a_second_daemon_on_one_socket_disk_state_or_port_ends_and_harms_nothing(cluster):
     job = cluster.open(cluster.start(2, disk=True))
     job.call("commit", 1, "disk")
