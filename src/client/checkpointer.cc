@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "client/sigterm.h"
 #include "engine/session.h"
+#include "sidecar/tenant.h"
 
 namespace ckpt {
 namespace {
@@ -32,8 +33,10 @@ Result<std::optional<Step>> Ticket::poll(Level level, Millis timeout) const {
 Result<Step> Ticket::wait(Level level, std::optional<Millis> timeout) const {
   CKPT_LET(const std::optional<Step> committed, receipt_->wait(level, deadline_after(timeout)));
   if (committed) return *committed;
-  return fail(Code::kTimeout, "step {} was not committed within {}; it may yet be", step(),
-              duration_text(timeout.value_or(Millis(0))));
+  const auto reason = [&](sidecar::Ascent& ascent) { return ": " + ascent.waiting_text(level); };
+  return fail(
+      Code::kTimeout, "step {} was not committed in time, and may yet be{}", step(),
+      receipt_->tenant && level > Level::kMemory ? receipt_->tenant->with_ascent(reason) : "");
 }
 
 Result<Checkpointer> Checkpointer::open(const std::string& root, const Options& options) {

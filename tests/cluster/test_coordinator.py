@@ -67,6 +67,8 @@ def test_with_no_coordinator_a_wait_for_another_level_ends_and_says_why(cluster)
         assert error.code == "timeout"
         assert f"has not reached the level '{level}'" in str(error)
         assert "no coordinator leads; step 1 is safe at the level 'memory'" in str(error)
+    ranks[0].start("wait", 1, "peers", timeout=0.25)
+    assert "may yet be: no coordinator leads" in str(ranks[0].outcome())
 
 
 def test_a_frozen_coordinator_holds_up_no_save_and_carries_on_when_it_wakes(cluster):

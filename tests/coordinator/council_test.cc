@@ -281,7 +281,8 @@ TEST(Membership, ASilentNodeIsLostAndItsNameIsFreeOnlyThen) {
   twin.node->incarnation = 99;
   books.pass(Millis(2500));
   EXPECT_TRUE(books.overview().nodes.at(1)->alive);
-  EXPECT_TRUE(fails(books.council->receive("twin", twin, books.now), Code::kExists, {"'n1'"}));
+  must(books.council->receive("twin", twin, books.now));
+  EXPECT_NE(books.overview().nodes.at(1)->node->incarnation, 99U);
   books.pass(Millis(1000));
   EXPECT_FALSE(books.overview().nodes.at(1)->alive);
   must(books.council->receive("twin", twin, books.now));

@@ -59,17 +59,12 @@ class Ticket:
         limit = math.inf if timeout is None else _arguments.milliseconds("timeout", timeout)
         start, committed = time.monotonic(), c.c_int64()
         while True:
-            left = limit - (time.monotonic() - start) * 1000
-            lib.ckpt_ticket_poll(
-                self._handle, number, math.ceil(min(left, _SLICE_MS)), c.byref(committed)
-            )
+            left = max(limit - (time.monotonic() - start) * 1000, 0)
+            # Only the last slice fails when its time is up.
+            wait = lib.ckpt_ticket_poll if left > _SLICE_MS else lib.ckpt_ticket_wait
+            wait(self._handle, number, math.ceil(min(left, _SLICE_MS)), c.byref(committed))
             if committed.value != NONE:
                 return committed.value
-            if left <= _SLICE_MS:
-                raise Error(
-                    f"step {self.step} was not committed within {timeout} s; it may yet be",
-                    "timeout",
-                )
 
 
 @dataclass(frozen=True)

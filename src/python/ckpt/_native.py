@@ -119,6 +119,7 @@ def _load() -> c.CDLL:
         "committed": (_i64, _ptr),
         "close": (checked, _ptr, _i64),
         "free": (None, _ptr),
+        "ticket_wait": (checked, _ptr, _i32, _i64, _ptr),
         "ticket_poll": (checked, _ptr, _i32, _i64, _ptr),
         "ticket_skipped": (c.c_int, _ptr),
         "ticket_free": (None, _ptr),
