@@ -41,6 +41,9 @@ Status answer(Commons& commons, net::Bulk& connection, proto::ReadT request) {
   // A reader that finds damage narrows it down to one block. So this node learns of it too.
   if (!blob.file && request.bytes == kBlockBytes)
     std::ignore = blob.read_checked(request.offset, kBlockBytes, nullptr);
+  if (blob.slot)
+    return connection.send_mapped({blob.data + request.offset, request.bytes},
+                                  blob.slot->shared.descriptor(), request.offset);
   if (!blob.file) return connection.send({blob.data + request.offset, request.bytes});
 
   CKPT_LET(const Pages buffer, Pages::map(kDiskBufferBytes));

@@ -4,6 +4,7 @@
 #include <openssl/crypto.h>
 #include <openssl/err.h>
 #include <openssl/ssl.h>
+#include <sys/sendfile.h>
 
 #include <cstring>
 
@@ -178,6 +179,16 @@ Status Bulk::send(std::span<const std::byte> bytes) {
     bytes = bytes.subspan(static_cast<std::size_t>(sent));
   }
   return {};
+}
+
+Status Bulk::send_mapped(std::span<const std::byte> bytes, int file, std::uint64_t offset) {
+  for (auto at = static_cast<off_t>(offset); !tls_ && !bytes.empty();) {
+    const ssize_t sent = sendfile(socket_.get(), file, &at, bytes.size());
+    if (sent < 0 && errno == EAGAIN) return broken(sent);
+    if (sent <= 0) break;  // the plain way tells whether the connection is at fault
+    bytes = bytes.subspan(static_cast<std::size_t>(sent));
+  }
+  return send(bytes);
 }
 
 Status Bulk::receive(std::span<std::byte> into) {

@@ -30,6 +30,9 @@ class Bulk {
 
   void set_patience(Millis patience);
   Status send(std::span<const std::byte> bytes);
+  // The same, for bytes that are the mapping of `file` from `offset` on. Where it can, it spares
+  // the copy, and the bytes are then read until the other side has them.
+  Status send_mapped(std::span<const std::byte> bytes, int file, std::uint64_t offset);
   Status receive(std::span<std::byte> into);
   // Small messages, with their length.
   Status send_message(std::string_view bytes);
