@@ -7,7 +7,7 @@ from pathlib import Path
 import cluster_trainer
 import pytest
 from cluster_rig import Cluster
-from fault_jobs import ForkServer
+from fault_jobs import ForkServer, program
 from loss_rig import BLOCK, MIB, ROW, flip, leave_saved, lose, relayed, slots_of, stored_parts
 
 # The kernel counts a process's reads of files, unless they go through io_uring.
@@ -24,6 +24,9 @@ def counted_server(fault_shim):
 @pytest.fixture
 def cluster(counted_server, root, tmp_path):
     rig = Cluster(tmp_path.resolve() / "cluster", root, counted_server)
+    # Without a key, agents read /proc to see who calls them, and that would be counted.
+    rig.key = tmp_path / "key"
+    assert program("keygen", rig.key)[0] == 0
     yield rig
     rig.close()
 
@@ -33,8 +36,10 @@ def restore_counting(cluster, job):
     processes = [*job, *(agent for agent in cluster.agents.values() if agent.running())]
 
     def total():
-        texts = [Path(f"/proc/{process.pid}/io").read_text() for process in processes]
-        return sum(int(re.search(r"rchar: (\d+)", text).group(1)) for text in texts)
+        # What sendfile passes from a slot to a socket counts as both read and written.
+        text = "".join(Path(f"/proc/{process.pid}/io").read_text() for process in processes)
+        read, written = (sum(map(int, re.findall(rf"{way}char: (\d+)", text))) for way in "rw")
+        return read - written
 
     before = total()
     return job.call("restore"), total() - before
@@ -57,7 +62,7 @@ def test_eight_replicas_on_one_node_or_several_read_one_model_from_the_store(clu
         job = cluster.open(where, **size)
         restored, read = restore_counting(cluster, job)
         assert restored == (1, 1, "store")
-        assert 64 * MIB <= read < 72 * MIB
+        assert 63 * MIB < read < 68 * MIB
         job.kill()
 
 
@@ -69,7 +74,7 @@ def test_replicas_of_each_shard_share_its_reading(cluster):
     job = open_shares(cluster, sorted(nodes * 2), halves * 4, rows=rows)
     restored, read = restore_counting(cluster, job)
     assert restored == (1, 1, "store")
-    assert 32 * MIB <= read < 40 * MIB
+    assert 31 * MIB < read < 40 * MIB
 
 
 def test_replicas_fall_back_together_from_a_damaged_stored_step(cluster):
@@ -97,7 +102,7 @@ def test_the_store_gives_only_what_memory_and_parity_cannot(cluster):
         job = cluster.open(["n1", "n0"], rows=rows)
         restored, read = restore_counting(cluster, job)
         assert restored == (1, 1, level)
-        assert stored // 2 <= read < stored + MIB
+        assert stored // 2 - MIB < read < stored + MIB
         job.kill()
 
 
@@ -110,7 +115,7 @@ def test_the_store_fills_in_for_damaged_memory_of_the_same_step(cluster):
     flip(part, 3 * MIB)
     restored, read = restore_counting(cluster, job)
     assert restored == (1, 1, "store")
-    assert BLOCK <= read < 4 * MIB
+    assert MIB < read < 4 * MIB
 
 
 def test_a_degraded_read_decodes_only_the_ranges_wanted(cluster):
