@@ -22,6 +22,15 @@ bool root_is_gone(const proto::RunT& run) {
 
 bool is_idle(const Run& run) { return run.tenants.empty() && !run.orders.active; }
 
+// Its rank has gone on to slots of another size.
+bool is_outgrown(const Run& run, const Slot& slot) {
+  return !slot.is_parity && std::ranges::any_of(run.tenants, [&](const Tenant* tenant) {
+    return tenant->need > 0 && tenant->rank == slot.last_rank &&
+           tenant->described->attempt == slot.last_attempt &&
+           tenant->committed.reached > slot.shared.generation();
+  });
+}
+
 }  // namespace
 
 bool Steward::destroy(Run& run, std::shared_ptr<Slot> slot, bool force) {
@@ -90,7 +99,7 @@ void Steward::reclaim(Run& run, Time now) {
   for (const auto& slot : std::vector(run.slots)) {
     if (slot->owner != nullptr || slot->pins() > 0 || (slot->is_parity && !is_idle(run))) {
       slot->needed_at = now;
-    } else if (expired || now > slot->needed_at + kSpareKeptFor) {
+    } else if (expired || is_outgrown(run, *slot) || now > slot->needed_at + kSpareKeptFor) {
       destroy(run, slot);
     }
   }

@@ -172,7 +172,7 @@ void Ladder::give_up(const Scene& scene, Level level, const Campaign& campaign,
   }
   fail(level, campaign.save, error);
   state.troubled_since.reset();
-  state.rest_until = now_ + kRestAfterFailure;
+  if (error.code != Code::kSuperseded) state.rest_until = now_ + kRestAfterFailure;
   state.retry_failed_at = error.code == Code::kSuperseded ? Time::max() : now_ + kRetryFailedAfter;
   if (level != Level::kStore) return;
   // A node whose write has timed out would never get to the Discard. After a Publish there is only

@@ -33,6 +33,7 @@ Error Tenant::no_agent(std::string_view doing, Millis waited) const {
 Result<std::shared_ptr<Berth>> Tenant::await_berth(std::unique_lock<std::mutex>& lock,
                                                    const cluster::Save& save, bool must_commit) {
   const Time start = Clock::now();
+  waited_ |= save.generation.sequence == 1;  // inherited slots may be pinned for a moment more
   const Time skip_at =
       std::exchange(waited_, false)
           ? start + kGraceAfterWait
@@ -181,6 +182,7 @@ Status Tenant::drain(Time deadline) {
 
 Result<proto::CensusT> Tenant::locate(bool everywhere) {
   std::unique_lock lock(mutex_);
+  waited_ = true;  // a restore's pins outlast it a little
   census_.reset();
   question_ = {.token = ++questions_, .everywhere = everywhere};
   send(*question_);

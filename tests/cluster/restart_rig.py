@@ -75,6 +75,10 @@ def restart(cluster, node, **options):
     return cluster.start_agent(node, **options)
 
 
+def has_answered(rank):
+    return rank._channel.poll()
+
+
 def await_levels(cluster, step, *levels, root=None):
     eventually(
         lambda: set(levels) <= set(cluster.step_status(step, root).get("levels", ())),

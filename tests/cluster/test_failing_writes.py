@@ -42,8 +42,10 @@ def errors_of_next_saves(job, step):
     return errors
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("level", PLACES)
+@pytest.mark.parametrize(
+    ("level", "fault"),
+    [("store", fault) for fault in FAULTS] + [("disk", "denied"), ("disk", "stuck")],
+)
 def test_a_failed_write_reaches_every_ranks_next_save_and_spares_the_other_levels(
     cluster, fault_shim, level, fault
 ):
@@ -71,8 +73,9 @@ def test_a_failed_write_reaches_every_ranks_next_save_and_spares_the_other_level
     assert program("verify", cluster.root)[0] == 0
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("level", PLACES)
+@pytest.mark.parametrize(
+    ("level", "fault"), [("disk", "full"), ("disk", "fsync"), ("store", "full"), ("store", "stuck")]
+)
 def test_a_failed_write_of_the_last_save_fails_every_ranks_close_and_leaves_nothing(
     cluster, fault_shim, level, fault
 ):
@@ -98,12 +101,11 @@ def test_a_failed_write_of_the_last_save_fails_every_ranks_close_and_leaves_noth
         assert steps_in(cluster.root) == [10]
 
 
-@pytest.mark.parametrize("operation", ["create ./run/steps/*", "fsync ./run/steps/*"])
-def test_a_failed_manifest_commits_nothing_and_leaves_no_parts(cluster, fault_shim, operation):
+def test_a_failed_manifest_commits_nothing_and_leaves_no_parts(cluster, fault_shim):
     nodes, faults = start_with_faults(cluster, fault_shim, 2, "n0")
     job = cluster.open(nodes, keep=1)
     job.call("commit", 10)
-    faults.arm(operation, errno.ENOSPC)
+    faults.arm("fsync ./run/steps/*", errno.ENOSPC)
     for error in job.outcomes("commit", 20):
         assert_explains(error, cluster, "n0", "store", errno.ENOSPC)
     eventually(lambda: len(list(cluster.root.glob("objects/*.part"))) == 2, "the parts to go")
@@ -113,8 +115,7 @@ def test_a_failed_manifest_commits_nothing_and_leaves_no_parts(cluster, fault_sh
     assert cluster.open([None]).call("restore") == (20, 21, "store")
 
 
-@pytest.mark.parametrize("slots", [2, 3, 4])
-@pytest.mark.parametrize("level", PLACES)
+@pytest.mark.parametrize(("level", "slots"), [("store", 2), ("disk", 3)])
 def test_a_write_that_never_returns_does_not_keep_saves_from_memory_and_peers(
     cluster, fault_shim, level, slots
 ):

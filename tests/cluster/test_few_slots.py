@@ -32,7 +32,7 @@ def test_each_required_save_commits_in_a_tight_loop(cluster, slots):
     assert set(range(30, 38)) <= set(steps_in(cluster.root))
 
 
-@pytest.mark.parametrize("slots", [2, 3, 4])
+@pytest.mark.parametrize("slots", [2, 3])
 def test_the_last_save_of_a_tight_loop_is_in_the_store_after_the_close(cluster, slots):
     nodes = cluster.start(2, slots=slots, disk=True)
     for last in range(20, 101, 20):

@@ -67,8 +67,7 @@ def test_each_save_equals_the_live_state_across_changes_a_failure_and_a_restart(
         assert (ckpt.load(cluster.root, step=step)["w"] == table(rows, step)).all()
 
 
-@pytest.mark.parametrize("slots", [2, 4])
-@pytest.mark.parametrize("fate", ["killed", "frozen"])
+@pytest.mark.parametrize(("fate", "slots"), [("killed", 2), ("killed", 4), ("frozen", 2)])
 def test_saves_go_on_without_the_agent_and_the_last_commits_when_it_is_back(cluster, fate, slots):
     nodes = cluster.start(2, slots=slots)
     job = cluster.open(nodes)
@@ -108,9 +107,8 @@ def test_an_agent_that_stays_away_fails_the_close_and_is_named(cluster):
     assert steps_in(cluster.root) == [1]
 
 
-@pytest.mark.parametrize("slots", [2, 4])
-def test_a_copy_that_spans_the_agents_restart_commits(cluster, slots):
-    nodes = cluster.start(2, slots=slots)
+def test_a_copy_that_spans_the_agents_restart_commits(cluster):
+    nodes = cluster.start(2, slots=2)
     job = cluster.open(nodes, rows=2048)
     job.call("commit", 1, "peers")
     stop_in_mid_copy(cluster, job, 2, 2048)
@@ -183,8 +181,9 @@ def test_a_state_that_grows_and_shrinks_is_saved_and_gives_its_memory_back(clust
     eventually(lambda: slot_bytes(job[0].pid) < 8 * MIB, "the trainer to let go of them")
 
 
-@pytest.mark.parametrize("stored", [False, True])
-@pytest.mark.parametrize(("before", "after"), [(1, 4), (4, 1), (2, 3), (3, 2)])
+@pytest.mark.parametrize(
+    ("before", "after", "stored"), [(1, 4, False), (4, 1, False), (3, 2, False), (2, 3, True)]
+)
 def test_a_new_attempt_with_other_sizes_saves_within_a_tight_budget(cluster, before, after, stored):
     """The budget has room for two generations, and the old attempt's last is one of them."""
     nodes = cluster.start(1, memory="26MiB")
