@@ -1,5 +1,6 @@
 // Writing parts to the store, and committing them there.
 #include "base/log.h"
+#include "base/random.h"
 #include "codec/layout_file.h"
 #include "codec/saved_step.h"
 #include "copier.h"
@@ -65,12 +66,11 @@ Result<Part> store_part(Job& job, store::Store& store, const Part& part) {
   const std::string object = codec::part_name(job.task->stored_as, part.rank);
   const std::string name = in_folder(codec::kObjects, object);
   const bool again = store.size(name).code() != Code::kNotFound;
-  const std::string target = again ? in_folder(codec::kObjects, codec::rewrite_name(object)) : name;
-  if (again) CKPT_TRY(store.remove(target));
+  const std::string target =
+      again ? in_folder(codec::kObjects, codec::rewrite_name(object, random_number())) : name;
   Result<Part> written = write_part(job, store, part, object, target);
-  // Its final name may by now be another node's file, and committed. A Discard or a sweep sees to
-  // it.
-  if (!written && again && written.code() != Code::kExists) std::ignore = store.remove(target);
+  // The final name is left to a Discard or a sweep: it may by now be another node's, and committed.
+  if (!written && again) std::ignore = store.remove(target);
   if (written && again) CKPT_TRY(store.rename(target, name));
   return written;
 }

@@ -75,7 +75,9 @@ std::string part_name(Generation generation, std::uint32_t rank) {
   return fmt::format("{}-rank{}.part", stem(generation), rank);
 }
 
-std::string rewrite_name(const std::string& part) { return part + ".again"; }
+std::string rewrite_name(const std::string& part, std::uint64_t writer) {
+  return fmt::format("{}.{:016x}", part, writer);
+}
 
 std::string layout_name(Generation generation, const Hash& hash, int copy) {
   return fmt::format("{}-{}-{}.layout", stem(generation), hash.hex(), copy);
@@ -87,7 +89,9 @@ std::optional<ObjectName> parse_object_name(std::string_view name) {
   if (!name.ends_with(".layout")) {
     const auto rank = scanner.number<std::uint32_t>(std::string_view("-rank").size());
     const std::string part = part_name(generation, rank);
-    return only_if(part == name || rewrite_name(part) == name, ObjectName{generation, false, rank});
+    const auto writer = scanner.number<std::uint64_t>(std::string_view(".part.").size(), 16);
+    return only_if(part == name || rewrite_name(part, writer) == name,
+                   ObjectName{generation, false, rank});
   }
   Hash hash;
   hash.high = scanner.number<std::uint64_t>(1, 16, 16);

@@ -52,8 +52,8 @@ std::string staged_name(Generation generation);
 std::optional<Generation> parse_staged_name(std::string_view name);
 
 std::string part_name(Generation generation, std::uint32_t rank);
-// Where a part is written again, before it replaces the first.
-std::string rewrite_name(const std::string& part);
+// Where a part is written again, before it replaces the first. `writer` tells several apart.
+std::string rewrite_name(const std::string& part, std::uint64_t writer);
 std::string layout_name(Generation generation, const Hash& hash, int copy);
 struct ObjectName {
   Generation generation;
