@@ -72,7 +72,10 @@ Json add_levels(const proto::RunStatusT& run, std::string& text) {
     const auto or_null = [](const std::string& words) {
       return words.empty() ? Json() : Json(words);
     };
-    const std::string error = rung.failed > rung.reached ? rung.error : "";
+    const std::string failure = rung.failed_step < 0
+                                    ? "a newer save was waited for, but "
+                                    : fmt::format("step {} failed: ", rung.failed_step);
+    const std::string error = rung.failed > rung.reached ? failure + rung.error : "";
     levels[cluster::name_of(level)] = {
         {"step", rung.reached.attempt == 0 ? Json() : Json(rung.step)},
         {"lacking", or_null(rung.lacking)},
