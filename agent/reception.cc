@@ -73,7 +73,7 @@ void Reception::accept() {
 }
 
 Status Reception::read(Tenant& tenant) {
-  const Status flushed = tenant.channel->flush();
+  Status flushed = tenant.channel->flush();
   for (int count = 0; count < kMostPerRound && !tenant.gone; ++count) {
     CKPT_LET(std::optional<net::Packet> packet, tenant.channel->receive());
     if (!packet) return flushed;

@@ -197,7 +197,7 @@ void Run::want(Level level, Generation generation) {
 }
 
 std::shared_ptr<void> Run::start_reading(Generation generation) {
-  const std::shared_ptr<void> token(this, [&commons = commons_](void*) { commons.wake(); });
+  std::shared_ptr<void> token(this, [&commons = commons_](void*) { commons.wake(); });
   readers_.emplace_back(generation, token);
   return token;
 }

@@ -42,7 +42,7 @@ class Steward {
   Result<std::shared_ptr<Slot>> make(Run& run, std::uint64_t capacity, Urgency urgency,
                                      std::uint64_t spare = 0);
   void make_room(std::uint64_t bytes, Urgency urgency);
-  bool destroy(Run& run, std::shared_ptr<Slot> slot, bool force = false);
+  bool destroy(Run& run, const std::shared_ptr<Slot>& slot, bool force = false);
   [[nodiscard]] bool is_expendable(const Run& run) const;
   void reclaim(Run& run, Time now);
 

@@ -33,10 +33,10 @@ bool is_outgrown(const Run& run, const Slot& slot) {
 
 }  // namespace
 
-bool Steward::destroy(Run& run, std::shared_ptr<Slot> slot, bool force) {
+bool Steward::destroy(Run& run, const std::shared_ptr<Slot>& slot, bool force) {
   if (!pool_.destroy(slot, force)) return false;
   disown(*slot);
-  std::erase(run.slots, slot);
+  std::erase(run.slots, std::shared_ptr(slot));  // `slot` may be one of them
   return true;
 }
 

@@ -16,8 +16,8 @@ ROOT = Path(__file__).resolve().parent.parent
 CONFIG = ROOT / ".clang-tidy"
 # The flags that decide what the code means. g++'s others may be unknown to clang.
 MEANINGFUL = ("-I", "-isystem", "-D", "-U", "-std=", "-pthread")
-# Sources of other configurations, each with a source whose flags suit it.
-UNBUILT = {"src/device/gpu_absent.cc": "src/device/gpu_cuda.cc"}
+# Sources of other configurations, each with a target whose flags suit it.
+UNBUILT = {"src/device/gpu_absent.cc": "libckpt_core.a"}
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,9 @@ def units_of(build: Path) -> list[Unit]:
         words = shlex.split(entry["command"].replace("-isystem ", "-isystem"))
         flags = tuple(word for word in words if word.startswith(MEANINGFUL))
         units.setdefault(entry["file"], Unit(entry["file"], flags))
-    for source, unit in list(units.items()):
-        for unbuilt, sibling in UNBUILT.items():
-            if source.endswith(sibling):
-                name = source.removesuffix(sibling) + unbuilt
-                units.setdefault(name, Unit(name, unit.flags))
+    for unbuilt, target in UNBUILT.items():
+        flags = next(unit.flags for unit in units.values() if target in unit.flags[0])
+        units[unbuilt] = Unit(str(ROOT / unbuilt), flags)
     return list(units.values())
 
 
