@@ -226,7 +226,7 @@ ladder = static_library(
 service_dep = declare_dependency(link_with: [service, ladder], dependencies: service_deps)
 
 # The daemons' HTTP endpoint.
-monitor_deps = [service_dep, dependency('libmicrohttpd', version: '>= 0.9.73')]
+monitor_deps = [service_dep, dependency('libmicrohttpd', version: '>= 0.9.73'), dependency('prometheus-cpp-core')]
 monitor = static_library('ckpt_monitor', 'daemon/exposition.cc', 'daemon/http.cc', 'daemon/monitor.cc', dependencies: monitor_deps)
 monitor_dep = declare_dependency(link_with: monitor, dependencies: monitor_deps)
 

@@ -34,7 +34,7 @@ ensure_tools() {
     g++ meson ninja-build pkg-config ccache patchelf libisal-dev liburing-dev libflatbuffers-dev
     flatbuffers-compiler libfmt-dev libspdlog-dev libxxhash-dev libzmq3-dev cppzmq-dev
     libcli11-dev nlohmann-json3-dev libssl-dev libcurl4-openssl-dev libtomlplusplus-dev libzstd-dev
-    libpugixml-dev libmicrohttpd-dev python3-venv ca-certificates "$@"
+    libpugixml-dev libmicrohttpd-dev prometheus-cpp-dev python3-venv ca-certificates "$@"
   )
   if ! command -v dpkg-query >/dev/null; then
     say "This is not Debian, so nothing is installed. Needed: ${wanted[*]}"

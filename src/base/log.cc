@@ -7,8 +7,8 @@
 
 #include <atomic>
 
-#include "base/quote.h"
 #include "base/status.h"
+#include "base/text.h"
 
 namespace ckpt {
 namespace {
@@ -45,7 +45,7 @@ std::string json_record(spdlog::level::level_enum level, std::string_view messag
   return fmt::format(
       R"({{"time":"{:%Y-%m-%dT%H:%M:%S}.{:03}Z","level":"{}","pid":{},"message":{}}})",
       fmt::gmtime(static_cast<std::time_t>(millis / 1000)), millis % 1000,
-      spdlog::level::to_string_view(level), getpid(), quoted_text(message));
+      spdlog::level::to_string_view(level), getpid(), json_string(printable_lines(message)));
 }
 
 void log(spdlog::level::level_enum level, std::string_view message) {

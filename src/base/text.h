@@ -18,7 +18,11 @@ bool is_utf8(std::string_view text);
 // `text` with control characters and invalid UTF-8 written as \xNN, so that a name can neither
 // steer a terminal nor forge a line of a log.
 std::string printable(std::string_view text);
+// Likewise, but line breaks stay.
+std::string printable_lines(std::string_view text);
 std::string in_quotes(std::string_view name);
+// With its quotes. Bytes that are not UTF-8 become U+FFFD.
+std::string json_string(std::string_view text);
 
 std::string bytes_text(std::uint64_t bytes);                 // "1.5 GiB"
 std::string dims_text(std::span<const std::int64_t> dims);   // "[8, 4]"

@@ -1,13 +1,15 @@
 #include "daemon/exposition.h"
 
-#include <fmt/core.h>
+#include <prometheus/text_serializer.h>
 
-#include "base/quote.h"
+#include "base/text.h"
 
 namespace ckpt::daemon {
 
 Labels Labels::with(std::string_view name, std::string_view value) const {
-  return {fmt::format("{}{}{}={}", text, text.empty() ? "" : ",", name, quoted_text(value))};
+  Labels more = *this;
+  more.list.push_back({std::string(name), printable_lines(value)});
+  return more;
 }
 
 Exposition::Exposition(std::string prefix, const Labels& identity) : prefix_(std::move(prefix)) {
@@ -15,19 +17,20 @@ Exposition::Exposition(std::string prefix, const Labels& identity) : prefix_(std
         identity.with("version", CKPT_VERSION));
 }
 
-void Exposition::add(const std::string& name, const char* type, const char* help, double value,
-                     const Labels& labels) {
-  const std::string whole = prefix_ + name;
-  std::string& family = families_[name];
-  if (family.empty()) family = fmt::format("# HELP {0} {1}\n# TYPE {0} {2}\n", whole, help, type);
-  family +=
-      fmt::format("{}{} {}\n", whole, labels.text.empty() ? "" : "{" + labels.text + "}", value);
+void Exposition::add(const std::string& name, prometheus::MetricType type, const char* help,
+                     double value, const Labels& labels) {
+  prometheus::MetricFamily& family = families_[name];
+  if (family.metric.empty()) family = {prefix_ + name, help, type, {}};
+  prometheus::ClientMetric& sample = family.metric.emplace_back();
+  sample.label = labels.list;
+  (type == prometheus::MetricType::Counter ? sample.counter.value : sample.gauge.value) = value;
 }
 
 std::string Exposition::text() const {
-  std::string all;
-  for (const auto& [name, family] : families_) all += family;
-  return all;
+  std::vector<prometheus::MetricFamily> all;
+  all.reserve(families_.size());
+  for (const auto& [name, family] : families_) all.push_back(family);
+  return prometheus::TextSerializer().Serialize(all);
 }
 
 }  // namespace ckpt::daemon

@@ -6,8 +6,8 @@
 #include <filesystem>
 #include <fstream>
 
-#include "base/quote.h"
 #include "base/random.h"
+#include "base/text.h"
 
 namespace ckpt::engine {
 namespace {
@@ -144,7 +144,7 @@ std::string Trace::text() {
   };
   const auto label = [this](const char* what, std::size_t row, std::string_view name) {
     return fmt::format(R"({{"ph":"M","name":"{}","pid":{},"tid":{},"args":{{"name":{}}}}})", what,
-                       rank_, row, quoted_text(name));
+                       rank_, row, json_string(printable_lines(name)));
   };
   std::string out = "{\"traceEvents\":[\n" + label("process_name", 0, title_);
   for (std::size_t kind = 0; kind < kSpanNames.size(); ++kind)

@@ -5,28 +5,13 @@
 #include <algorithm>
 
 #include "base/status.h"
+#include "base/text.h"
 #include "layout/holdings.h"
 
 namespace ckpt::layout {
 namespace {
 
 using Kind = PathStep::Kind;
-
-// As Python's json.dumps.
-std::string double_quoted(std::string_view text) {
-  constexpr std::string_view kSpecial = "\"\\\b\f\n\r\t";
-  std::string out = "\"";
-  for (const char c : text) {
-    if (const std::size_t at = kSpecial.find(c); at != std::string_view::npos) {
-      (out += '\\') += "\"\\bfnrt"[at];
-    } else if (static_cast<unsigned char>(c) < ' ') {
-      out += fmt::format("\\u{:04x}", static_cast<int>(c));
-    } else {
-      out += c;
-    }
-  }
-  return out + '"';
-}
 
 std::string hex_of(std::string_view bytes) {
   return fmt::format(
@@ -119,7 +104,7 @@ std::string PathStep::word() const {
   if (is_position()) return label.empty() ? std::to_string(index) : label;
   const auto* text = key.as<std::string>();
   if (text == nullptr) return key_text(key);
-  return text->find('\0') == std::string::npos ? *text : double_quoted(*text);
+  return text->find('\0') == std::string::npos ? *text : json_string(*text);
 }
 
 Path path_of(const EntryInfo& entry) {
@@ -151,7 +136,7 @@ std::string spelled_out(const Path& path) {
   for (const PathStep& step : path) {
     const auto* text = step.key.as<std::string>();
     if (step.kind != Kind::kObject) {
-      name += "[" + (text != nullptr ? double_quoted(*text) : step.word()) + "]";
+      name += "[" + (text != nullptr ? json_string(*text) : step.word()) + "]";
     }
   }
   return name;
