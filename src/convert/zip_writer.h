@@ -1,4 +1,5 @@
-// Laying out a zip as PyTorch does: stored entries that start at multiples of 64 bytes.
+// Laying out a zip as PyTorch does: stored entries that start at multiples of 64 bytes. The
+// pump fills in the tensors later, which a library that streams its members cannot allow.
 #pragma once
 
 #include <optional>

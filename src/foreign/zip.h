@@ -1,4 +1,6 @@
-// The directory of a zip archive, with ZIP64, that fills a window.
+// The directory of a zip archive, with ZIP64, that fills a window. Tensors are read where they lie,
+// and no library will do for finding that: libzip does not tell where a member's bytes start, and
+// Debian 12's minizip 1.1 misreads sizes and offsets beyond 4 GiB.
 #pragma once
 
 #include <string>
