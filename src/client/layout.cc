@@ -5,6 +5,7 @@
 #include "layout/holdings.h"
 #include "layout/path.h"
 #include "rules/infer.h"
+#include "rules/problems.h"
 
 namespace ckpt {
 namespace {

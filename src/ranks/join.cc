@@ -7,6 +7,7 @@
 #include "layout/path.h"
 #include "ranks/parameter_lists.h"
 #include "rules/infer.h"
+#include "rules/problems.h"
 
 namespace ckpt::ranks {
 namespace {

@@ -6,6 +6,7 @@
 #include "base/sizes.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "rules/lengths.h"
 
 namespace ckpt::rules {
 namespace {
@@ -18,24 +19,6 @@ struct Part {
   std::int64_t start = 0;
   std::int64_t length = 0;
 };
-
-std::int64_t sum_of(std::span<const std::int64_t> numbers) {
-  return std::accumulate(numbers.begin(), numbers.end(), std::int64_t{0});
-}
-
-Dims starts_of(std::span<const std::int64_t> lengths) {
-  Dims starts(lengths.size() + 1);
-  std::partial_sum(lengths.begin(), lengths.end(), starts.begin() + 1);
-  return starts;
-}
-
-// The first get one more than the rest.
-Dims spread_evenly(std::int64_t count, std::size_t holders) {
-  const auto each = std::div(count, static_cast<std::int64_t>(holders));
-  Dims lengths(holders, each.quot);
-  std::fill_n(lengths.begin(), each.rem, each.quot + 1);
-  return lengths;
-}
 
 Result<Dims> in_proportion(std::int64_t total, Dims weights, const char* key) {
   const std::int64_t divisor = std::reduce(weights.begin(), weights.end(), std::int64_t{0},
@@ -232,49 +215,6 @@ Result<Division> in_blocks(Division division, std::int64_t block,
       }
       span = {span.member, span.from / block, span.to / block, blocks(span.length), span.is_copy};
     }
-  }
-  return division;
-}
-
-Result<Numbering> Numbering::of(std::int64_t total, int holders, int chunks_each, Dims counts) {
-  const auto chunks = static_cast<std::size_t>(holders) * chunks_each;
-  if (counts.empty() || chunks == 1) counts = spread_evenly(total, chunks);
-  if (counts.size() != chunks || sum_of(counts) != total) {
-    return fail(Code::kMismatch, "the stages have {} layers, but there are {} for {} stages",
-                dims_text(counts), total, chunks);
-  }
-  Numbering numbering;
-  numbering.holders_ = holders;
-  numbering.starts_ = starts_of(counts);
-  return numbering;
-}
-
-Numbering::Place Numbering::place(std::int64_t number) const {
-  const std::int64_t chunk = std::ranges::upper_bound(starts_, number) - starts_.begin() - 1;
-  const std::int64_t within = number - starts_[chunk];
-  Place place{static_cast<int>(chunk % holders_), chunk / holders_, within, within};
-  for (std::int64_t earlier = place.holder; earlier < chunk; earlier += holders_) {
-    place.in_holder += starts_[earlier + 1] - starts_[earlier];
-  }
-  return place;
-}
-
-std::optional<std::int64_t> Numbering::number(int holder, std::optional<std::int64_t> chunk,
-                                              std::int64_t local) const {
-  for (std::int64_t at = holder + chunk.value_or(0) * holders_; at + 1 < std::ssize(starts_);
-       at += holders_) {
-    const std::int64_t count = starts_[at + 1] - starts_[at];
-    if (local < count) return starts_[at] + local;
-    if (chunk) break;
-    local -= count;
-  }
-  return std::nullopt;
-}
-
-Division Numbering::division(std::size_t dim) const {
-  Division division{dim, std::vector<Division::Share>(holders_)};
-  for (std::size_t at = 0; at + 1 < starts_.size(); ++at) {
-    division.shares[at % holders_].append(0, starts_[at], starts_[at + 1] - starts_[at]);
   }
   return division;
 }

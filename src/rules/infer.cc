@@ -8,6 +8,8 @@
 #include "base/sizes.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "rules/lengths.h"
+#include "rules/problems.h"
 
 namespace ckpt::rules {
 namespace {
@@ -20,14 +22,6 @@ struct Sighting {
   // By tp rank, with the fsdp ranks' chunks joined.
   std::map<int, Dims> shapes;
 };
-
-Dims chunk_lengths(std::int64_t length, int ranks) {
-  const auto each = static_cast<std::int64_t>(divide_up(length, ranks));
-  Dims lengths;
-  for (int rank = 0; rank < ranks; ++rank)
-    lengths.push_back(std::clamp<std::int64_t>(length - rank * each, 0, each));
-  return lengths;
-}
 
 class Inference {
  public:
@@ -110,8 +104,7 @@ class Inference {
       for (const auto& [chunk, its] : chunks) length += its;
       census.counts[where.first] = std::max(census.counts[where.first], length);
     }
-    census.least = std::max(
-        census.least, std::accumulate(census.counts.begin(), census.counts.end(), std::int64_t{0}));
+    census.least = std::max(census.least, sum_of(census.counts));
     return census;
   }
 
@@ -157,7 +150,7 @@ class Inference {
     if (tensor.shape.size() != sighting.first->shape.size()) {
       return fail(Code::kMismatch, "the ranks differ in its number of dimensions");
     }
-    if (!is_first && !tensor.shape.empty() && !rule.is_buffer && rule.copies != Copies::kPerRank) {
+    if (!is_first && !tensor.shape.empty() && rule.is_parameter()) {
       shape->second[0] += tensor.shape[0];
     }
     return {};
@@ -196,7 +189,7 @@ class Inference {
     for (const auto& [other, its] : sighting.shapes) widths.push_back(its[*rule.tp]);
     const bool has_all = std::ssize(widths) == ranks;
     if (!has_all) widths.assign(ranks, own);
-    const std::int64_t sum = std::accumulate(widths.begin(), widths.end(), std::int64_t{0});
+    const std::int64_t sum = sum_of(widths);
     const bool is_plain = rule.parts.empty() && !rule.groups && rule.shares.empty();
     if (!is_plain || (!has_all && rule.pad == 0)) widths.clear();
 
@@ -230,9 +223,7 @@ class Inference {
       weights += weight;
     }
     CKPT_LET(const std::int64_t groups,
-             rule.groups
-                 ? scheme_.need(*rule.groups)
-                 : std::accumulate(rule.shares.begin(), rule.shares.end(), std::int64_t{0}));
+             rule.groups ? scheme_.need(*rule.groups) : sum_of(rule.shares));
     if (groups > own * ranks * std::int64_t{1024} + 1024 || !multiply(weights) ||
         !multiply(groups)) {
       return fail(Code::kMismatch, "its rule's sizes are too large for a length of {}", own);
@@ -273,16 +264,11 @@ class Inference {
 
   Status measure(const Sighting& sighting, std::vector<Tensor>& members) const {
     const Rule& rule = *sighting.naming.rule;
-    if (mesh_.zero_stage() >= (sighting.naming.role == Role::kState ? 1 : 3) && !rule.is_buffer &&
-        rule.copies != Copies::kPerRank) {
+    if (sighting.naming.is_flattened_by(mesh_) && rule.is_parameter()) {
       return fail(Code::kMismatch, "it is flat under ZeRO, and nothing records its shape");
     }
     Dims shape = sighting.shapes.begin()->second;
-    for (const auto& dim : {rule.tp, rule.ep, rule.pp}) {
-      if (!dim || *dim < shape.size()) continue;
-      return fail(Code::kMismatch, "its rule cuts dimension {}, but its shape is {}", *dim,
-                  dims_text(shape));
-    }
+    CKPT_TRY(rule.check_fits(shape));
     if (rule.ep && mesh_.size[kEp] > 1) shape[*rule.ep] = experts_.total();
     if (rule.pp && mesh_.size[kPp] > 1) shape[*rule.pp] = layers_.total();
     for (Tensor& member : members) member.shape = shape;

@@ -11,6 +11,8 @@ rules_sources = files(
   'mesh.cc',
   'name_pattern.cc',
   'naming.cc',
+  'numbering.cc',
+  'problems.cc',
   'rules.cc',
   'scheme.cc',
   'units.cc',

@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "rules/mesh.h"
 #include "rules/rules.h"
 
 namespace ckpt::rules {
@@ -25,6 +26,10 @@ struct Naming {
 
   [[nodiscard]] std::string logical_name(std::size_t of_member) const {
     return rule->names[of_member].fill(captures) + suffix;
+  }
+  // Optimizer state from ZeRO's stage 1 on, and all else in stage 3.
+  [[nodiscard]] bool is_flattened_by(const Mesh& mesh) const {
+    return mesh.zero_stage() >= (role == Role::kState ? 1 : 3);
   }
 };
 

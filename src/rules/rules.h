@@ -16,6 +16,7 @@ namespace ckpt::rules {
 
 // A number, or the name of a size.
 using Amount = std::variant<std::int64_t, std::string>;
+inline constexpr std::int64_t kMaxAmount = std::int64_t{1} << 40;
 
 enum class Stage : std::uint8_t { kUnsaid, kFirst, kLast, kEnds, kAll };
 
@@ -42,6 +43,11 @@ struct Rule {
   std::vector<std::int64_t> shares;
   std::int64_t pad = 0;
   std::optional<Amount> size;
+
+  // Whether FSDP and ZeRO share it out.
+  [[nodiscard]] bool is_parameter() const { return !is_buffer && copies != Copies::kPerRank; }
+  // Refuses a shape that lacks a dimension which the rule cuts.
+  [[nodiscard]] Status check_fits(const Dims& shape) const;
 };
 
 struct RuleText {

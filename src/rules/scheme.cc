@@ -31,9 +31,8 @@ std::optional<std::int64_t> Scheme::find(const Amount& amount) const {
 }
 
 Result<std::int64_t> Scheme::need(const Amount& amount) const {
-  constexpr std::int64_t kLargest = std::int64_t{1} << 40;
   const std::optional<std::int64_t> size = find(amount);
-  if (size && *size > 0 && *size <= kLargest) return *size;
+  if (size && *size > 0 && *size <= kMaxAmount) return *size;
   if (size) return fail(Code::kInvalid, "its rule has a size of {}", *size);
   const auto& name = std::get<std::string>(amount);
   return fail(Code::kInvalid,

@@ -4,6 +4,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "rules/problems.h"
 
 namespace ckpt::rules {
 namespace {
@@ -174,24 +175,17 @@ class UnitFinder {
       return fail(Code::kMismatch, "it is the scale of {}, which is missing",
                   in_quotes(unit.naming.parameter));
     }
-    const std::size_t ndim = tensor.shape.size();
-    for (const std::size_t member : unit.members) {
-      for (const auto& dim : {rule.tp, rule.ep, rule.pp}) {
-        if (!dim || *dim < tensors_[member].shape.size()) continue;
-        return fail(Code::kMismatch, "its rule cuts dimension {}, but its shape is {}", *dim,
-                    dims_text(tensors_[member].shape));
-      }
-    }
+    for (const std::size_t member : unit.members) CKPT_TRY(rule.check_fits(tensors_[member].shape));
     if (rule.tp) {
       CKPT_LET(unit.divisions[kTp], divide(scheme_, rule, lengths_of(unit, *rule.tp), tensor.widths,
                                            block_of(index, *rule.tp)));
     }
     if (rule.ep) CKPT_TRY(stack(unit, kEp, *rule.ep, units_.experts));
     if (rule.pp) CKPT_TRY(stack(unit, kPp, *rule.pp, units_.layers));
-    if (ndim > 0 && !rule.is_buffer && rule.copies != Copies::kPerRank) {
+    if (!tensor.shape.empty() && rule.is_parameter()) {
       unit.fsdp_dim = 0;
       unit.fsdp_block = block_of(index, 0);
-      unit.is_flat = scheme_.mesh.zero_stage() >= (is_state ? 1 : 3);
+      unit.is_flat = unit.naming.is_flattened_by(scheme_.mesh);
     }
     return check_shapes(unit);
   }
@@ -236,7 +230,7 @@ class UnitFinder {
     if (weight.fsdp_dim) {
       unit.fsdp_dim = following.dims[*weight.fsdp_dim];
       if (!unit.fsdp_dim) reduce(kFsdp);
-      unit.is_flat = following.is_elementwise() && scheme_.mesh.zero_stage() >= (is_state ? 1 : 3);
+      unit.is_flat = following.is_elementwise() && unit.naming.is_flattened_by(scheme_.mesh);
     }
     if (is_scalar && unit.copies == Copies::kAveraged) unit.copies = Copies::kEqual;
     return check_shapes(unit);
@@ -253,68 +247,7 @@ class UnitFinder {
   std::vector<bool> is_quantized_;
 };
 
-Result<Numbering> number_all(const Scheme& scheme, const char* size, std::int64_t found,
-                             int holders, int chunks_each, const Dims& counts) {
-  constexpr std::int64_t kMost = 10'000'000;
-  std::int64_t total = 0;
-  for (const std::int64_t count : counts) total += count;
-  total = scheme.find(size).value_or(counts.empty() ? found : total);
-  // With one chunk the count decides nothing, and a few layers may lie beyond the config's.
-  if (holders * chunks_each == 1 || (scheme.is_lenient && counts.empty())) {
-    total = std::max(total, found);
-  }
-  if (total < found || total > kMost) {
-    return fail(Code::kMismatch, "there are {} {}, but the sizes give {}", found, size, total);
-  }
-  return Numbering::of(total, holders, chunks_each, counts);
-}
-
 }  // namespace
-
-Result<Numbering> number_layers(const Scheme& scheme, std::int64_t found) {
-  return number_all(scheme, "layers", found, scheme.mesh.size[kPp], scheme.mesh.vpp,
-                    scheme.rules->stages.empty() ? scheme.stages : scheme.rules->stages);
-}
-
-Result<Numbering> number_experts(const Scheme& scheme, std::int64_t found) {
-  return number_all(scheme, "experts", found, scheme.mesh.size[kEp], 1, {});
-}
-
-void Problems::add(std::string_view name, std::string_view why) {
-  lines_.push_back(fmt::format("{}: {}", in_quotes(name), why));
-}
-
-std::optional<Naming> Problems::identify(const Rules& rules, const Tensor& tensor, Side side) {
-  // A group may be labelled with a parameter's name, but belongs to no single one.
-  if (tensor.is_value && tensor.name.find("param_groups") != std::string::npos) return std::nullopt;
-  Result<std::optional<Naming>> naming = rules::identify(rules, tensor.name, side);
-  if (!naming) {
-    add(tensor.name, naming.error().message);
-    return std::nullopt;
-  }
-  const bool is_listed = *naming && !(*naming)->rule->local.text().empty();
-  if (tensor.is_value) return is_listed ? *std::move(naming) : std::nullopt;
-  const std::size_t state = tensor.name.find("state.");
-  const bool is_positional = state != std::string::npos &&
-                             std::isdigit(static_cast<unsigned char>(tensor.name[state + 6])) != 0;
-  // `otherwise` must not swallow the state of weights that are cut.
-  if (*naming && (is_listed || !is_positional || rules.list.empty())) return *std::move(naming);
-  add(tensor.name, "no rule matches it");
-  (is_positional ? any_positional_ : any_unmatched_) = true;
-  return std::nullopt;
-}
-
-Status Problems::status(const Scheme& scheme) const {
-  if (lines_.empty()) return {};
-  const auto& texts = scheme.rules->texts;
-  return fail(Code::kMismatch, "the tensors do not fit the layout {}{}:{}{}{}", scheme.mesh.text(),
-              texts.empty() ? "" : " with the rules " + in_quotes(texts.back().name),
-              list_text(lines_),
-              any_unmatched_ ? "\nAdd rules for them; a file of rules can extend a preset." : "",
-              any_positional_ ? "\nThis optimizer knows its parameters only by position. If those "
-                                "are the model's, in order, add positions = \"model\" to the rules."
-                              : "");
-}
 
 Result<Units> find_units(const Scheme& scheme, std::span<const Tensor> tensors) {
   return UnitFinder(scheme, tensors).run();
