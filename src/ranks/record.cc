@@ -1,5 +1,6 @@
 #include "ranks/record.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "base/status.h"
@@ -22,7 +23,11 @@ Result<Record> record_from(const RecordJson& json) {
   Record record;
   json.at("files").get_to(record.files);
   json.at("per_rank").get_to(record.per_rank);
-  if (!json.at("step").is_null()) record.step = std::max<Step>(json.at("step").get<Step>(), 0);
+  if (const RecordJson& step = json.at("step"); !step.is_null()) {
+    if (!step.is_number_unsigned() || step.get<Step>() < 0)
+      return fail(Code::kDamaged, "its step is not a whole number from 0 to 2^63 - 1");
+    record.step = step.get<Step>();
+  }
   CKPT_LET(record.scheme.mesh, rules::Mesh::parse(json.at("layout").get<std::string>()));
   json.at("set").get_to(record.scheme.given);
   json.at("config").get_to(record.scheme.config);
@@ -39,7 +44,11 @@ Result<Record> record_from(const RecordJson& json) {
     const std::optional<Dtype> dtype = parse_dtype(stored.at("dtype").get<std::string>());
     if (!dtype) return fail(Code::kDamaged, "{} has an unknown dtype", in_quotes(tensor.name));
     tensor.dtype = *dtype;
-    tensor.shape = stored.at("shape").get<Dims>();
+    const RecordJson& shape = stored.at("shape");
+    if (!std::ranges::all_of(shape, &RecordJson::is_number_integer))
+      return fail(Code::kDamaged, "the shape of {} is not of whole numbers",
+                  in_quotes(tensor.name));
+    shape.get_to(tensor.shape);
     CKPT_TRY(layout::check_shape(tensor.shape, tensor.dtype));
   }
   return record;

@@ -304,6 +304,22 @@ def test_rules_and_records_work_with_a_bom_crlf_and_any_key_order(bench):
 
 
 @pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"step": -1}, "its step is not a whole number"),
+        ({"step": 2.5}, "its step is not a whole number"),
+        ({"step": 2**63}, "its step is not a whole number"),
+        ({"entries": [{"name": "w", "dtype": "float32", "shape": [4.5]}]}, "the shape of 'w'"),
+    ],
+)
+def test_a_record_whose_number_is_wrong_is_refused_and_not_rounded(bench, change, cause):
+    bench.reshard({"w": counting(4)}, "tp=2", rule("w", tp=0))
+    record = bench.dest / "ckpt-layout.json"
+    record.write_text(json.dumps({**json.loads(record.read_text()), **change}))
+    assert f"ckpt-layout.json: {cause}" in run("inspect", bench.dest, code=1).stderr
+
+
+@pytest.mark.parametrize(
     ("rules", "cause"),
     [
         ("[[tensor]\n", "rules.toml:1: "),
