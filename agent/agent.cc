@@ -54,7 +54,7 @@ void Agent::obey(proto::OrdersT orders) {
   // Two claims of one attempt would mix their saves, so only the coordinator's stands.
   if (orders.run->attempt == run.info->attempt && orders.run->token != run.info->token)
     run.info = orders.run;
-  foreman_.assign(run, std::exchange(orders.tasks, {}));
+  foreman_.assign(run, cluster::term_of(orders), std::exchange(orders.tasks, {}));
   // A new leader may not yet have heard all that the old one told this node.
   for (const Level level : cluster::kLevels) {
     proto::RungT& rung = cluster::rung(*orders.standing, level);

@@ -39,7 +39,7 @@ class Agent {
   Uplink uplink_;
   Runs runs_;
   Steward steward_{commons_, runs_};
-  Foreman foreman_{commons_, steward_, disk_.get()};
+  Foreman foreman_{commons_, steward_, uplink_, disk_.get()};
   Reception reception_;
   std::uint64_t incarnation_ = host_.random();
   bool draining_ = false;

@@ -57,7 +57,8 @@ Errand::Harvest work(Job& job, const Rooms& rooms, Disk* disk, Registrar& regist
 
 }  // namespace
 
-void Foreman::assign(Run& run, const std::vector<std::shared_ptr<proto::TaskT>>& tasks) {
+void Foreman::assign(Run& run, cluster::Term term,
+                     const std::vector<std::shared_ptr<proto::TaskT>>& tasks) {
   const auto id_of = [](const Errand& errand) { return errand.job->task->id; };
   for (Errand& errand : run.errands) {
     if (std::ranges::count(tasks, id_of(errand), &proto::TaskT::id) > 0) continue;
@@ -66,8 +67,9 @@ void Foreman::assign(Run& run, const std::vector<std::shared_ptr<proto::TaskT>>&
   }
   for (const auto& task : tasks) {
     if (std::ranges::count(run.errands, task->id, id_of) == 0)
-      run.errands.push_back(
-          {.job = std::make_shared<Job>(commons_, run.info, task), .moved = commons_.host.now()});
+      run.errands.push_back({.job = std::make_shared<Job>(commons_, run.info, task),
+                             .ordered_by = term,
+                             .moved = commons_.host.now()});
   }
 }
 
@@ -97,6 +99,7 @@ void Foreman::gather(Run& run, Errand& errand) {
   counts.repairs += harvest.status && errand.job->task->repair ? 1 : 0;
   run.figures.fetched_bytes += errand.job->fetched_bytes;
   if (harvest.holding && level_of(errand) == Level::kDisk) {
+    harvest.holding->ordered_by = errand.ordered_by;
     run.add_on_disk(*std::move(harvest.holding));
   } else if (harvest.holding && !errand.withdrawn) {
     // Sealed only now, so that nothing reclaims a slot before it is pinned.
@@ -139,7 +142,7 @@ Status Foreman::start(Run& run, Errand& errand) {
     if (disk_ == nullptr) return fail(Code::kUnsupported, "it has no --disk");
     std::uint64_t bytes = 0;
     for (const auto& [object, size] : contents_of(disk_share(*errand.job->task))) bytes += size;
-    CKPT_TRY(steward_.make_disk_room(run, *errand.job, bytes));
+    CKPT_TRY(steward_.make_disk_room(run, *errand.job, bytes, uplink_.term()));
     // A save that shares keeps older files, and the one after it must still fit.
     if (shares && steward_.has_disk_room(2 * bytes)) errand.job->base = run.base();
     errand.disk_bytes = bytes;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "steward.h"
+#include "uplink.h"
 
 namespace ckpt::agent {
 
@@ -9,11 +10,12 @@ namespace ckpt::agent {
 // is stuck holds up its own level only.
 class Foreman {
  public:
-  Foreman(Commons& commons, Steward& steward, Disk* disk)
-      : commons_(commons), steward_(steward), disk_(disk) {}
+  Foreman(Commons& commons, Steward& steward, const Uplink& uplink, Disk* disk)
+      : commons_(commons), steward_(steward), uplink_(uplink), disk_(disk) {}
 
   // Tasks that are no longer listed are cancelled.
-  void assign(Run& run, const std::vector<std::shared_ptr<proto::TaskT>>& tasks);
+  void assign(Run& run, cluster::Term term,
+              const std::vector<std::shared_ptr<proto::TaskT>>& tasks);
   void tend(Run& run, Time now);
 
  private:
@@ -24,6 +26,7 @@ class Foreman {
 
   Commons& commons_;
   Steward& steward_;
+  const Uplink& uplink_;
   Disk* disk_;
   std::future<bool> purging_;
 };

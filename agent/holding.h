@@ -3,6 +3,7 @@
 
 #include "blob.h"
 #include "cluster/messages.h"
+#include "cluster/term.h"
 
 namespace ckpt::agent {
 
@@ -19,7 +20,10 @@ struct Holding {
   // On disk.
   std::string stem;  // the path of its two files, without their endings
   std::shared_ptr<const DiskImage> image;
-  bool inherited = false;  // from an earlier agent, so it may be committed though nobody remembers
+  // Who first had it written: only that leader knows that it has not committed. Empty if an earlier
+  // agent wrote it.
+  std::optional<cluster::Term> ordered_by;
+  bool inherited = false;  // this agent has not written these files
 
   [[nodiscard]] bool has(const cluster::Object& object) const { return blobs.contains(object); }
   [[nodiscard]] std::optional<cluster::Object> parity() const;

@@ -69,7 +69,7 @@ std::string metrics_of(Agent& agent, Time now) {
   Exposition out("ckpt_agent_",
                  Labels().with("node", settings.node).with("domain", settings.domain));
   out.gauge("has_leader", "Whether a coordinator leads.", uplink.has_leader());
-  out.gauge("epoch", "The epoch of the last leader.", uplink.epoch());
+  out.gauge("epoch", "The epoch of the last leader.", uplink.term().epoch);
   out.gauge("draining", "Whether the agent has been told to stop.", agent.is_draining());
   out.gauge("memory_used_bytes", "Memory in slots, parity and the cache.",
             agent.commons().memory.used());

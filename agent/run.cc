@@ -67,6 +67,7 @@ void Run::add_on_disk(Holding holding) {
   const Generation generation = holding.save.generation;
   if (const auto old = on_disk.find(generation); old != on_disk.end()) {
     disk_->doom(old->second.stem);
+    holding.ordered_by = old->second.ordered_by;
   }
   shelve(holding);
   on_disk[generation] = std::move(holding);

@@ -44,6 +44,7 @@ struct Errand {
   };
 
   std::shared_ptr<Job> job;
+  cluster::Term ordered_by;
   Rooms rooms;
   std::uint64_t disk_bytes = 0;
   std::future<Harvest> harvest;  // valid while its thread runs

@@ -19,7 +19,7 @@ class Steward {
 
   // A repair takes only what nobody needs. kBusy means that it may be had later.
   Result<std::shared_ptr<Room>> take_room(Run& run, const Job& job, const cluster::Object& object);
-  Status make_disk_room(Run& run, const Job& job, std::uint64_t bytes);
+  Status make_disk_room(Run& run, const Job& job, std::uint64_t bytes, cluster::Term leader);
   [[nodiscard]] std::uint64_t disk_used() const;
   [[nodiscard]] bool has_disk_room(std::uint64_t bytes) const;
 

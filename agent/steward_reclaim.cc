@@ -129,14 +129,16 @@ bool Steward::has_disk_room(std::uint64_t bytes) const {
   return commons_.settings.disk_bytes == 0 || disk_used() + bytes <= commons_.settings.disk_bytes;
 }
 
-Status Steward::make_disk_room(Run& run, const Job& job, std::uint64_t bytes) {
+Status Steward::make_disk_room(Run& run, const Job& job, std::uint64_t bytes,
+                               cluster::Term leader) {
   const std::uint64_t limit = commons_.settings.disk_bytes;
   const auto has_room = [&] { return has_disk_room(bytes); };
-  // What lies between the last commit and this save was abandoned, unless it was found on the disk.
+  // This leader has abandoned its own saves between the last commit and this one. Another's may
+  // have committed without its hearing of it.
   const Generation committed = run.rung(Level::kDisk).reached;
   for (auto at = run.on_disk.upper_bound(committed);
        at != run.on_disk.end() && at->first < job.task->save.generation;) {
-    const bool stays = at->second.inherited && (has_room() || run.on_disk.size() == 1);
+    const bool stays = at->second.ordered_by != leader && (has_room() || run.on_disk.size() == 1);
     at = stays ? std::next(at) : run.drop_from_disk(at);
   }
   for (auto& [id, other] : runs_) {

@@ -21,7 +21,8 @@ void Uplink::complain(Line& line, const std::string& text) {
     log_warning(fmt::format("the coordinator at {} {}", printable(line.address), printable(text)));
 }
 
-bool Uplink::is_leader(std::size_t line, std::uint64_t realm, std::uint64_t epoch, Time now) {
+bool Uplink::is_leader(std::size_t line, cluster::Term term, Time now) {
+  const auto [realm, epoch] = term;
   const auto known = epochs_.find(realm);
   if (known != epochs_.end() && epoch < known->second) {
     complain(lines_[line], fmt::format("is fenced: its epoch {} is older than {}; if its --state "
@@ -30,7 +31,7 @@ bool Uplink::is_leader(std::size_t line, std::uint64_t realm, std::uint64_t epoc
     return false;
   }
   // Epochs of two realms cannot be compared, so the one that came first keeps the lead.
-  if (leader_ && realm != realm_ && line != *leader_) {
+  if (leader_ && realm != term_.realm && line != *leader_) {
     complain(lines_[line], "is ignored: it shares no etcd with the one that leads");
     return false;
   }
@@ -44,7 +45,7 @@ bool Uplink::is_leader(std::size_t line, std::uint64_t realm, std::uint64_t epoc
     connections_->redial(line);  // it then repeats them
   leader_ = line;
   leader_heard_ = now;
-  realm_ = realm;
+  term_ = term;
   epochs_[realm] = epoch;
   return true;
 }
@@ -61,12 +62,12 @@ std::vector<cluster::Message> Uplink::poll(std::span<const pollfd> others, Milli
       complain(line, "cannot be understood: " + message.error().message);
     } else if (const auto* pulse = std::get_if<proto::PulseT>(&*message)) {
       if (!pulse->leading && leader_ == index) leader_heard_ = Time();
-      if (pulse->leading && is_leader(index, pulse->realm, pulse->epoch, now)) {
+      if (pulse->leading && is_leader(index, cluster::term_of(*pulse), now)) {
         peers_lacking_ = pulse->peers_lacking;
         pace_ = cluster::Pace::of(*pulse);
       }
     } else if (const auto* orders = std::get_if<proto::OrdersT>(&*message)) {
-      const bool obeyed = is_leader(index, orders->realm, orders->epoch, now);
+      const bool obeyed = is_leader(index, cluster::term_of(*orders), now);
       line.missed_orders = !obeyed;
       if (obeyed) messages.push_back(*std::move(message));
     } else if (const auto* refused = std::get_if<proto::RefusedT>(&*message)) {
@@ -87,8 +88,8 @@ std::vector<cluster::Message> Uplink::poll(std::span<const pollfd> others, Milli
 }
 
 void Uplink::report(proto::ReportT report, Time now) {
-  report.node->realm = realm_;
-  report.node->epoch = epoch();
+  report.node->realm = term_.realm;
+  report.node->epoch = term_.epoch;
   const std::string& bytes = crier_.offer(std::move(report), pace_, now);
   for (std::size_t index = 0; index < lines_.size(); ++index) {
     Line& line = lines_[index];

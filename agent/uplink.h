@@ -5,6 +5,7 @@
 #include <map>
 
 #include "cluster/pace.h"
+#include "cluster/term.h"
 #include "host.h"
 #include "net/switchboard.h"
 
@@ -22,8 +23,8 @@ class Uplink {
   void ask_leader(const cluster::Message& question);
 
   [[nodiscard]] bool has_leader() const { return leader_.has_value(); }
-  // Of the last leader; 0 before the first.
-  [[nodiscard]] std::uint64_t epoch() const { return epochs_.empty() ? 0 : epochs_.at(realm_); }
+  // Of the last leader; its epoch is 0 before the first.
+  [[nodiscard]] cluster::Term term() const { return term_; }
   [[nodiscard]] const std::string& peers_lacking() const { return peers_lacking_; }
 
  private:
@@ -35,7 +36,7 @@ class Uplink {
     bool missed_orders = false;
     std::string complaint;  // the last that was logged
   };
-  bool is_leader(std::size_t line, std::uint64_t realm, std::uint64_t epoch, Time now);
+  bool is_leader(std::size_t line, cluster::Term term, Time now);
   void complain(Line& line, const std::string& text);
 
   Host& host_;
@@ -43,7 +44,7 @@ class Uplink {
   std::vector<Line> lines_;
   std::optional<std::size_t> leader_;
   Time leader_heard_;
-  std::uint64_t realm_ = 0;
+  cluster::Term term_;
   std::map<std::uint64_t, std::uint64_t> epochs_;  // the highest in each realm
   std::string peers_lacking_;
   cluster::Pace pace_;

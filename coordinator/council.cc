@@ -8,8 +8,6 @@ namespace {
 
 // Agents are back within this, and until then their absence means nothing.
 constexpr Millis kWarmUp{750};
-// Those whose last coordinator vanished without a word have redialled within this.
-constexpr Millis kAllBackWithin{10000};
 // Time alone can make something due.
 constexpr Millis kLongestRest{100};
 constexpr std::chrono::hours kRunsRememberedFor{1};
@@ -37,7 +35,6 @@ void count_repairs(const std::vector<const engine::Campaign*>& campaigns, Annals
 Council::Council(const Policy& policy, Time now)
     : policy_(policy),
       warm_at_(now + kWarmUp),
-      all_back_at_(now + kAllBackWithin),
       membership_(std::make_unique<Membership>(policy.node_timeout)) {}
 
 void Council::send(const Caller& caller, const cluster::Message& message) {
@@ -101,8 +98,8 @@ Status Council::take(const Caller& caller, const proto::Report& report, Time now
   }
   std::ranges::sort(accounts_, {}, id_of);
   if (std::ranges::adjacent_find(accounts_, {}, id_of) != accounts_.end()) return unsound_report();
-  const bool turned = known != nullptr && (known->node.realm != report.node()->realm() ||
-                                           known->node.epoch != report.node()->epoch());
+  const bool turned = known != nullptr && cluster::term_of(known->node) !=
+                                              Term{report.node()->realm(), report.node()->epoch()};
   CKPT_LET(const Membership::Arrival arrival,
            membership_->report(caller, *report.node(), known, now));
   if (arrival.site == nullptr) return {};
@@ -150,8 +147,7 @@ void Council::tend(Run& run, Time now) {
                        hash_of(fmt::format("{} {} {}", term.realm, term.epoch, ++runs_made_)).low);
   }
   if (!run.office) return;
-  run.scene.realm = term.realm;
-  run.scene.epoch = term.epoch;
+  run.scene.term = term;
   run.scene.peers_lacking = peers_lacking_;
   run.scene.quiet = pace_.quiet;
   auto& [ladder, dispatcher] = *run.office;
@@ -163,6 +159,10 @@ void Council::tend(Run& run, Time now) {
   if (!term_) return;
   const std::vector<const engine::Campaign*> campaigns = ladder.campaigns();
   count_repairs(campaigns, *run.annals);
+  for (const engine::Campaign* campaign : campaigns) {
+    if (campaign->duty == proto::Duty::Persist)
+      run.scene.last_persisted = std::max(run.scene.last_persisted, campaign->save.generation);
+  }
   proto::OrdersT common = ladder.common_orders();
   common.realm = term_->realm;
   common.epoch = term_->epoch;
@@ -177,7 +177,7 @@ void Council::tend(Run& run, Time now) {
 std::size_t Council::nodes_expected(Time now) const {
   const std::size_t enough = policy_.parity + 1;
   const std::size_t known = membership_->expected(now, enough);
-  if (known >= enough || now >= all_back_at_) return known;
+  if (known >= enough || now >= warm_at_ + cluster::kRedialledWithin) return known;
   for (const auto& [id, run] : runs_) {
     for (const auto& [generation, stock] : run.scene.survey()) {
       if (stock.has_parity()) return enough;

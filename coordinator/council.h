@@ -73,7 +73,6 @@ class Council {
 
   Policy policy_;
   Time warm_at_;
-  Time all_back_at_;
   std::unique_ptr<Membership> membership_;  // the scenes refer to it, even if this is moved
   Intake intake_;
   std::map<std::string, Run, std::less<>> runs_;

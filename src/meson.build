@@ -216,6 +216,8 @@ ladder = static_library(
   'engine/briefing.cc',
   'engine/campaign.cc',
   'engine/ladder.cc',
+  'engine/ladder_repair.cc',
+  'engine/ladder_succession.cc',
   'engine/placement.cc',
   'engine/scene.cc',
   'engine/stock.cc',

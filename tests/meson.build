@@ -39,6 +39,7 @@ cluster_tests = executable(
   'cluster/pace_test.cc',
   'coordinator/council_test.cc',
   'coordinator/stock_test.cc',
+  'coordinator/succession_test.cc',
   'erasure/erasure_test.cc',
   'exchange/arithmetic_test.cc',
   'exchange/exchange_test.cc',

@@ -1,21 +1,15 @@
 // What goes into the coordinator's state machines, and what comes out.
 #pragma once
 
-#include <cstdint>
 #include <string>
 #include <vector>
+
+#include "cluster/term.h"
 
 namespace ckpt::coordinator {
 
 using Caller = std::string;
-
-// The right to lead. Epochs rise within a realm, which is one etcd or one state folder.
-struct Term {
-  std::uint64_t realm = 0;
-  std::uint64_t epoch = 0;
-
-  bool operator==(const Term&) const = default;
-};
+using cluster::Term;
 
 struct Effects {
   struct Send {

@@ -16,18 +16,10 @@ using cluster::number_of;
 using proto::Duty;
 
 constexpr Millis kRestAfterLoss{100};
-constexpr Millis kRestAfterFailure{1000};
 constexpr Millis kRetryFailedAfter{10000};
-constexpr Millis kMostRepairRest{600000};
 // For how long lost nodes and broken connections are ridden out before the trainers are told.
 constexpr Millis kMostTrouble{30000};
 constexpr Millis kHopelessAfter{10000};
-// Agents whose last leader vanished without a word have redialled within this.
-constexpr Millis kRedialledWithin{8000};
-// An agent that restarts is back within this, and then needs no stand-in.
-constexpr Millis kSparesAfter{2000};
-
-Media media_of(Level level) { return level == Level::kDisk ? Media::kDisk : Media::kMemory; }
 
 }  // namespace
 
@@ -79,14 +71,8 @@ void Ladder::observe() {
   const std::optional<std::uint32_t> slots = scene_.slots();
   slots_ = slots ? std::max(*slots, 2U) : std::numeric_limits<std::size_t>::max();
   standing_->work = scene_.work();
-  for (const auto& [generation, stock] : scene_.survey()) {
+  for (const auto& [generation, stock] : scene_.survey())
     reach(Level::kMemory, generation, stock.save().step);
-    // After a reboot, only the disks themselves tell what had reached them.
-    if (generation <= rung(Level::kDisk).reached || stage(Level::kDisk).campaign) continue;
-    const bool complete = stock.is_whole(Media::kDisk) &&
-                          (stock.survives(Media::kDisk) >= scene_.parity || !stock.is_grouped());
-    if (complete) reach(Level::kDisk, generation, stock.save().step);
-  }
   rung(Level::kPeers).lacking = scene_.peers_lacking;
   rung(Level::kDisk).lacking = scene_.disk_lacking();
 }
@@ -98,6 +84,7 @@ void Ladder::decide(Time now) {
   doubted_ = in_doubt();
   hungry_.reset();
   for (const Level level : cluster::kUpperLevels) follow(level);
+  if (!stage(Level::kDisk).campaign) adopt_from_disks();
   for (const Level level : cluster::kUpperLevels) {
     rung(level).waiting.clear();
     start(level);
@@ -166,9 +153,6 @@ void Ladder::give_up(Level level, const Campaign& campaign, const Error& error) 
 
 // ---- The next save for a level ----
 
-// Whether nodes that it has not heard may yet be well.
-bool Ladder::is_new() const { return began_ && now_ < *began_ + kRedialledWithin; }
-
 std::optional<codec::Generation> Ladder::protected_save() const {
   const Generation generation = rung(Level::kPeers).reached;
   if (generation == Generation()) return std::nullopt;
@@ -182,39 +166,6 @@ std::optional<codec::Generation> Ladder::protected_save() const {
   const bool lost = stock == nullptr || (!stock->is_restorable(Media::kMemory) && !is_new());
   if (obsolete || lost) return std::nullopt;
   return generation;
-}
-
-// The last leader may have committed a save whose parity is made wherever this one can look, and
-// may have told only nodes that this one has not heard since. They have then dropped the one
-// before.
-const Stock* Ladder::in_doubt() const {
-  if (stage(Level::kPeers).started || !is_new()) return nullptr;
-  const auto may_be_complete = [&](const Stock& stock, const Squad& squad) {
-    for (std::uint32_t member = 0; member < squad.group->members.size(); ++member) {
-      const Site* site = scene_.roster.find(squad.group->members[member]->node);
-      if (site != nullptr && site->alive && scene_.is_led(*site) &&
-          !stock.has(cluster::Object::parity(squad.id, member), Media::kMemory))
-        return false;
-    }
-    return true;
-  };
-  for (const auto& entry : scene_.survey() | std::views::reverse) {
-    const Stock& stock = entry.second;
-    if (entry.first > rung(Level::kPeers).reached && stock.is_grouped() &&
-        std::ranges::all_of(stock.squads(Media::kMemory),
-                            [&](const Squad& squad) { return may_be_complete(stock, squad); }))
-      return &stock;
-  }
-  return nullptr;
-}
-
-// A node whose reports are all from the last leader's time, and may lack a save that is in doubt.
-const Site* Ladder::unheard() const {
-  if (stage(Level::kPeers).started || !is_new()) return nullptr;
-  const auto found = std::ranges::find_if(scene_.roster.by_name, [&](const Site* site) {
-    return scene_.account(site->id) != nullptr && !scene_.is_led(*site);
-  });
-  return found == scene_.roster.by_name.end() ? nullptr : *found;
 }
 
 // Whether trainers still have a slot to write to while this save is held for the level.
@@ -303,7 +254,7 @@ void Ladder::start(Level level) {
   const Result<const Stock*> chosen = choose(level);
   if (!chosen) status.waiting = "waiting for " + chosen.error().message;
   if (!chosen || *chosen == nullptr) return;
-  if (const Site* site = level == Level::kPeers ? unheard() : nullptr) {
+  if (const Site* site = unheard(level)) {
     status.waiting =
         fmt::format("waiting for {} to follow this leader", printable(site->node.name));
     return;
@@ -348,65 +299,6 @@ void Ladder::refuse_hopeless(Level level) {
   rung(level).waiting = "a save is asked for, but " + error.message;
   state.hopeless_since = state.hopeless_since.value_or(now_);
   if (now_ >= *state.hopeless_since + kHopelessAfter) fail(level, wish, error);
-}
-
-// ---- Repair ----
-
-// After a reboot that cost a node, nobody can tell whether a later save had reached the disks. It
-// is mended as if it had, and counts as committed only once it is whole.
-codec::Generation Ladder::to_mend(Level level) const {
-  if (level != Level::kDisk) return rung(level).reached;
-  for (const auto& [generation, stock] : scene_.survey() | std::views::reverse) {
-    if (generation > rung(level).reached && !stock.is_whole(Media::kMemory) &&
-        stock.is_restorable(Media::kDisk))
-      return generation;
-  }
-  return rung(level).reached;
-}
-
-void Ladder::repair(Level level) {
-  Stage& state = stage(level);
-  const Generation generation = to_mend(level);
-  const Stock* stock = find(generation);
-  const Media media = media_of(level);
-  if (state.repair) {
-    const std::optional<Status> result = state.repair->follow(scene_);
-    if (result && !*result) {
-      state.repair_trouble = "repair failed: " + result->error().message;
-      // Damage beyond the parity stays, and each try at a disk writes the file anew.
-      const Clock::duration so_far = result->code() == Code::kDamaged
-                                         ? now_ - state.degraded_since.value_or(now_)
-                                         : Clock::duration();
-      state.repair_rest_until =
-          now_ + std::clamp<Clock::duration>(so_far, kRestAfterFailure, kMostRepairRest);
-    }
-    if (result || state.repair->save.generation != generation) state.repair.reset();
-  }
-  // A new commit mends everything, and needs the memory that a repair would take.
-  if (state.campaign) state.repair.reset();
-  const bool degraded = stock != nullptr && !state.campaign && stock->is_restorable(Media::kBoth) &&
-                        (level == Level::kDisk || protected_save()) &&
-                        (!stock->is_whole(media) || stock->is_damaged(media) ||
-                         stock->survives(media) < scene_.parity);
-  if (!degraded) {
-    state.degraded_since.reset();
-    state.beyond_repair.reset();
-    state.repair_trouble.clear();
-    state.repair_rest_until = std::min(state.repair_rest_until, now_ + kRestAfterFailure);
-    return;
-  }
-  state.degraded_since = state.degraded_since.value_or(now_);
-  const Grounds grounds{stock->edition(), scene_.roster.edition, scene_.peers_lacking.empty(),
-                        scene_.absent().empty(), now_ >= *state.degraded_since + kSparesAfter};
-  if (!state.repair && now_ >= state.repair_rest_until && grounds != state.beyond_repair) {
-    Result<Campaign> planned = plan_repair(scene_, *stock, media, grounds.spares);
-    if (!planned) state.repair_trouble = planned.error().message;
-    if (planned && !planned->posts.empty()) state.repair = begun(*std::move(planned));
-    if (!state.repair) state.beyond_repair = grounds;
-  }
-  if (rung(level).waiting.empty() && rung(level).lacking.empty())
-    rung(level).waiting =
-        state.repair ? state.repair->waiting_text(scene_, now_) : state.repair_trouble;
 }
 
 // ---- What the agents are told ----

@@ -31,6 +31,7 @@ class Ladder {
 
  private:
   using Generation = codec::Generation;
+  static constexpr Millis kRestAfterFailure{1000};
   // All that decides whether a repair can be planned.
   struct Grounds {
     std::uint64_t stock = 0;
@@ -61,6 +62,9 @@ class Ladder {
   [[nodiscard]] proto::RungT& rung(Level level) const { return cluster::rung(*standing_, level); }
   Stage& stage(Level level) { return stages_[cluster::number_of(level)]; }
   [[nodiscard]] const Stage& stage(Level level) const { return stages_[cluster::number_of(level)]; }
+  static cluster::Media media_of(Level level) {
+    return level == Level::kDisk ? cluster::Media::kDisk : cluster::Media::kMemory;
+  }
   [[nodiscard]] const Stock* find(Generation generation) const;
   void hear(const Account* account);
   void reach(Level level, Generation generation, Step step);
@@ -73,13 +77,20 @@ class Ladder {
   Result<const Stock*> choose(Level level);
   [[nodiscard]] bool leaves_a_slot(Level level, Generation generation, bool urgent) const;
   void refuse_hopeless(Level level);
+  [[nodiscard]] std::optional<Generation> protected_save() const;
+  Campaign begun(Campaign campaign);
+
+  // In ladder_repair.cc.
   [[nodiscard]] Generation to_mend(Level level) const;
   void repair(Level level);
-  [[nodiscard]] std::optional<Generation> protected_save() const;
+
+  // In ladder_succession.cc.
   [[nodiscard]] bool is_new() const;
+  [[nodiscard]] bool is_taking_over(Level level) const;
   [[nodiscard]] const Stock* in_doubt() const;
-  [[nodiscard]] const Site* unheard() const;
-  Campaign begun(Campaign campaign);
+  [[nodiscard]] const Site* unheard(Level level) const;
+  [[nodiscard]] bool is_complete_on_disk(const Stock& stock) const;
+  void adopt_from_disks();
 
   const Scene& scene_;
   std::shared_ptr<proto::RunT> run_;

@@ -1,7 +1,7 @@
 // The cluster as one run sees it, kept up to date report by report. Pure.
 #pragma once
 
-#include "base/thread.h"
+#include "cluster/term.h"
 #include "engine/stock.h"
 
 namespace ckpt::engine {
@@ -71,15 +71,15 @@ class Scene {
   [[nodiscard]] std::string disk_lacking() const;
   // Whether the node's last report was made under this leader. No earlier one can then commit
   // anything that the report does not show.
-  [[nodiscard]] bool is_led(const Site& site) const {
-    return site.node.realm == realm && site.node.epoch == epoch;
-  }
+  [[nodiscard]] bool is_led(const Site& site) const { return cluster::term_of(site.node) == term; }
 
   const Roster& roster;
   const int parity;
   const int group_size;
-  std::uint64_t realm = 0;  // these two are the leader's own
-  std::uint64_t epoch = 0;
+  cluster::Term term;  // the leader's own
+  // The newest save that this coordinator has ordered to the disks. A node removes older ones that
+  // have not committed when it begins that, and its report of it may be late.
+  codec::Generation last_persisted;
   std::string peers_lacking;
   Millis quiet{0};  // for how long a text on progress may be out of date
 

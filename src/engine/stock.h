@@ -43,6 +43,7 @@ class Stock {
   [[nodiscard]] std::uint64_t edition() const { return edition_; }
   [[nodiscard]] bool is_empty() const { return all_.empty(); }
   [[nodiscard]] bool is_committed() const { return has_layout(Media::kBoth); }
+  [[nodiscard]] std::span<const Held* const> holdings() const { return all_; }
   // It must be committed.
   [[nodiscard]] const cluster::Save& save() const { return save_; }
 

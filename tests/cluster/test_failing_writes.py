@@ -44,6 +44,34 @@ def errors_of_next_saves(job, step):
     return errors
 
 
+def test_a_disk_keeps_an_earlier_leaders_unfinished_save_and_drops_this_ones(cluster, fault_shim):
+    nodes, faults = start_with_faults(cluster, fault_shim, 3, "n1", disk=True)
+    job = cluster.open(nodes, timeout=4)
+
+    def saves_on_disk():
+        records = [path for path in files_on_disk(cluster, "n0") if path.suffix == ".record"]
+        return [int(path.name.split("-")[1]) for path in records]
+
+    def write_but_for_n1(step):
+        before = max(saves_on_disk())
+        job.outcomes("save", step, level="disk")  # it may report the last one's failure
+        eventually(lambda: max(saves_on_disk()) > before, f"n0 to write step {step}")
+        return max(saves_on_disk())
+
+    job.call("commit", 10, "disk")
+    (committed,) = saves_on_disk()
+    faults.arm(f"pwrite* {PLACES['disk'].format('n1')}", PAUSE)
+    doubtful = write_but_for_n1(20)
+    faults.await_fault()
+    cluster.coordinator.kill()
+    cluster.start_coordinator()
+    abandoned = write_but_for_n1(30)
+    eventually(lambda: saves_on_disk() == [committed, doubtful, abandoned], "step 20 to stay")
+    last = write_but_for_n1(40)
+    eventually(lambda: saves_on_disk() == [committed, doubtful, last], "step 30 to go")
+    assert cluster.run_status()["levels"]["disk"]["step"] == 10
+
+
 @pytest.mark.parametrize(
     ("level", "fault"),
     [("store", fault) for fault in FAULTS] + [("disk", "denied"), ("disk", "stuck")],

@@ -43,6 +43,13 @@ def test_no_seed_breaks_an_invariant_and_every_fault_fires(world, first):
     assert [name for name in WORLDS[world]["counted"] if not report["counts"].get(name)] == []
 
 
+def test_a_late_report_of_a_removed_share_commits_nothing_to_disk():
+    report = survey("cluster", "--seed", 52162)
+    assert report["violations"] == []
+    assert report["counts"]["turns of a deposed leader"] > 0
+    assert report["counts"]["messages delayed"] > 0
+
+
 @pytest.mark.parametrize("world", WORLDS)
 def test_a_trial_depends_on_its_seed_and_on_nothing_else(world):
     alone = [survey(world, "--seed", seed)["fingerprint"] for seed in range(6)]
