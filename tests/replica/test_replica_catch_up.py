@@ -27,10 +27,13 @@ def test_a_group_that_died_rejoins_with_the_whole_state_of_the_others(replicas):
 
     commits = joiner.commits()
     first = next(index for index, each in enumerate(commits) if each.share)
-    assert commits[0].catching_up
-    assert not commits[first].catching_up
-    assert commits[first - 1].done
-    assert commits[first - 1].members == ["g0", "g1", "g2"]
+    seated = next(index for index, each in enumerate(commits) if not each.catching_up)
+    assert seated > 0
+    assert all(each.members == [] for each in commits[:seated])
+    # One that was slow to draw level takes a step without samples first.
+    assert first in (seated, seated + 1)
+    for each in commits[seated : first + 1]:
+        assert (each.done, each.catching_up, each.members) == (True, False, ["g0", "g1", "g2"])
     assert replicas.states() == dict.fromkeys(["g0", "g1", "g2"], "training")
     end = finish([*survivors, joiner], victim)[-1]
     assert (end.loads, end.restarts, end.divergence) == (1, 0, None)
