@@ -322,6 +322,22 @@ def test_a_chart_is_drawn_from_a_saved_run_and_a_wrong_file_is_an_error(
     assert float(long.get("width")) == 4 * float(short.get("width"))
 
 
+def test_a_section_that_fails_costs_no_other_its_figures(settings, monkeypatch, capsys):
+    from benchmark import __main__ as program
+    from benchmark.commands import output_of
+
+    saved = settings.folder / "run.json"
+    words = ["--quick", "--only=stall", "--only=small", f"--dir={settings.folder}"]
+    monkeypatch.setattr(sys, "argv", ["bench", *words, f"--json={saved}"])
+    monkeypatch.setattr(program.torch, "set_num_threads", lambda _: None)
+    monkeypatch.setitem(program.SECTIONS, "stall", lambda *_: output_of("false"))
+    assert program.main() == 1
+    assert "error: false failed" in capsys.readouterr().err
+    report = json.loads(saved.read_text())
+    assert list(report["tables"]) == ["small_save", "small_restore"]
+    assert "The section stall failed: false failed:\n" in report["notes"]
+
+
 def tamper_with_jobs(monkeypatch, tamper):
     """`tamper` gets the real Job.call, bound to its job, and that call's arguments."""
     from benchmark.job import Job

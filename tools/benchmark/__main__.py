@@ -2,7 +2,8 @@
 
 All sides sync their files and directory, and get the same number of threads where they take one.
 Every byte changes between saves, and restored bytes are checked. Sides take turns within each
-repeat. Exits with 1 if a restore gives wrong bytes, but not for a missed target.
+repeat. Wrong bytes stop the run. After any other failure, the remaining sections still run. Both
+exit with 1, and a missed target does not.
 """
 
 import argparse
@@ -13,7 +14,7 @@ import sys
 import tempfile
 import textwrap
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
@@ -135,6 +136,19 @@ def start_report(settings: Settings) -> Report:
     return report
 
 
+def run_sections(names: Container[str], settings: Settings, report: Report) -> bool:
+    """Whether all of them ran to their end."""
+    whole = True
+    for name in (name for name in SECTIONS if name in names):
+        try:
+            SECTIONS[name](settings, report)
+        except (ClusterError, CommandError, ckpt.Error) as error:
+            print(f"error: {error}", file=sys.stderr)
+            report.note(f"The section {name} failed: {error}")
+            whole = False
+    return whole
+
+
 def main() -> int:
     args = parse_arguments()
     if args.from_json:
@@ -149,10 +163,8 @@ def main() -> int:
         report = start_report(settings)
         print(", ".join(f"{key}: {value}" for key, value in report.machine.items()), flush=True)
         try:
-            for name, section in SECTIONS.items():
-                if name in (args.only or SECTIONS):
-                    section(settings, report)
-        except (WrongBytesError, ClusterError, CommandError, ckpt.Error) as error:
+            whole = run_sections(args.only or SECTIONS, settings, report)
+        except WrongBytesError as error:
             print(f"error: {error}", file=sys.stderr)
             return 1
     print("\nTargets, as ratios within this run", *report.targets.values(), sep="\n")
@@ -162,7 +174,8 @@ def main() -> int:
         print(textwrap.fill(note, 100))
     if args.json:
         args.json.write_text(json.dumps(report.as_json(), indent=2) + "\n")
-    return write_chart(args.chart, report.as_json) if args.chart else 0
+    status = write_chart(args.chart, report.as_json) if args.chart else 0
+    return status if whole else 1
 
 
 if __name__ == "__main__":

@@ -17,6 +17,9 @@ from local_minio import is_client_setting, local_minio
 
 AWS = "aws s3 cp --recursive"
 START = "its start: aws s3 cp of one byte"
+# A run has empty files. Once aws has sent one to MinIO with `Expect: 100-continue`, it misreads the
+# next answer on that connection: it hangs for 30 s, and may then fail.
+NO_EMPTY_CONTINUE = {"BOTO_EXPERIMENTAL__NO_EMPTY_CONTINUE": "true"}
 
 
 def _aws(*words: object) -> None:
@@ -77,7 +80,7 @@ def run(settings: Settings, report: Report) -> None:
     own = {name: value for name, value in os.environ.items() if not is_client_setting(name)}
     with (
         local_minio(folder / "minio") as server,
-        mock.patch.dict(os.environ, own | server.variables(), clear=True),
+        mock.patch.dict(os.environ, own | server.variables() | NO_EMPTY_CONTINUE, clear=True),
     ):
         up, down = _measure(settings, report, folder)
     shutil.rmtree(folder)
