@@ -69,27 +69,34 @@ class Job:
 
 
 @contextlib.contextmanager
-def _job(settings: Settings, root: Path, size: Size, agents: Sequence[str]) -> Iterator[Job]:
+def _job(
+    settings: Settings, root: Path, size: Size, agents: Sequence[str], peers_interval: float
+) -> Iterator[Job]:
     job = Job()
     try:
         for rank, agent in enumerate(agents):
             job.add_rank(agent, rank, len(agents), size)
         job.results()
-        job.call("open", str(root), settings.threads)
+        job.call("open", str(root), settings.threads, peers_interval)
         yield job
     finally:
         job.kill()
 
 
 def doomed_job(
-    settings: Settings, cluster: Cluster, root: Path, size: Size, nodes: Sequence[str]
+    settings: Settings,
+    cluster: Cluster,
+    root: Path,
+    size: Size,
+    nodes: Sequence[str],
+    peers_interval: float = 0,
 ) -> contextlib.AbstractContextManager[Job]:
     """A rank with a share of `size` on each node named. Leaving the block sends them SIGKILL."""
-    return _job(settings, root, size, [cluster.socket_of(node) for node in nodes])
+    return _job(settings, root, size, [cluster.socket_of(node) for node in nodes], peers_interval)
 
 
 def embedded_job(
     settings: Settings, root: Path, size: Size, ranks: int
 ) -> contextlib.AbstractContextManager[Job]:
     """The same with no agents."""
-    return _job(settings, root, size, [""] * ranks)
+    return _job(settings, root, size, [""] * ranks, 0)

@@ -50,7 +50,11 @@ class Measurement:
         self._step = self._protected = 0
 
     def _job(self, nodes: list[str]) -> contextlib.AbstractContextManager[Job]:
-        return doomed_job(self._settings, self._cluster, self.root, self._settings.node, nodes)
+        # With so long an interval, parity is made only when it is asked for.
+        size = self._settings.node
+        return doomed_job(
+            self._settings, self._cluster, self.root, size, nodes, peers_interval=3600
+        )
 
     def _against_tcp(
         self, title: str, turn: Callable[[], Turn], warm_ups: int, needed: int, streams: int

@@ -50,11 +50,10 @@ class Rank:
             for index, words in enumerate(self._tensors)
         }
 
-    def open(self, root: str, threads: int) -> None:
+    def open(self, root: str, threads: int, peers_interval: float) -> None:
         self._root = root
-        # With so long an interval, parity is made only when it is asked for.
         self._checkpointer = ckpt.Checkpointer(
-            root, group=self._ranks, threads=threads, peers_interval=3600, timeout=120
+            root, group=self._ranks, threads=threads, peers_interval=peers_interval, timeout=120
         )
 
     def fill(self, step: int) -> None:
