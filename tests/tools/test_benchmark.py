@@ -273,6 +273,23 @@ def test_a_training_step_changes_every_block_of_the_state(settings):
     assert not any(old.equal(new) for old, new in zip(before, blocks(), strict=True))
 
 
+def test_each_save_to_a_bucket_has_new_bytes_to_send(settings, monkeypatch):
+    import ckpt
+    from benchmark import bucket
+    from benchmark.report import Report
+
+    save, sent = ckpt.Checkpointer.save, []
+
+    def watched(checkpointer, step, state, **options):
+        sent.append(next(iter(state.values())).numpy().tobytes())
+        return save(checkpointer, step, state, **options)
+
+    monkeypatch.setattr(ckpt.Checkpointer, "save", watched)
+    bucket.run(settings, Report({}))
+    _, *to_the_bucket = sent
+    assert len(set(to_the_bucket)) == len(to_the_bucket) == settings.repeats + 1
+
+
 def test_the_download_for_a_gpu_can_be_rehearsed_on_the_cpu(settings):
     from benchmark import download
     from benchmark.report import Report

@@ -58,6 +58,7 @@ def _measure(settings: Settings, report: Report, folder: Path) -> tuple[Table, T
         for _ in range(settings.repeats):
             add(up, AWS, lambda: copy(run, "s3://bench/theirs"))
             add(up, "ckpt convert", lambda: output_of("ckpt", "convert", run, "s3://bench/ours"))
+            data.change()  # or the save would send nothing
             add(up, "ckpt save", lambda: remote.save(1, data.state, lazy=True).wait())
             fetch(lambda: copy("s3://bench/ours", fetched), AWS)
             fetch(
