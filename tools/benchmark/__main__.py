@@ -2,8 +2,8 @@
 
 All sides sync their files and directory, and get the same number of threads where they take one.
 Every byte changes between saves, and restored bytes are checked. Sides take turns within each
-repeat. Wrong bytes stop the run. After any other failure, the remaining sections still run. Both
-exit with 1, and a missed target does not.
+repeat. Wrong bytes stop the run. If a command, a daemon or a call of ckpt fails, the remaining
+sections still run. Both exit with 1, and a missed target does not.
 """
 
 import argparse
@@ -139,9 +139,11 @@ def start_report(settings: Settings) -> Report:
 def run_sections(names: Container[str], settings: Settings, report: Report) -> bool:
     """Whether all of them ran to their end."""
     whole = True
-    for name in (name for name in SECTIONS if name in names):
+    for name, section in SECTIONS.items():
+        if name not in names:
+            continue
         try:
-            SECTIONS[name](settings, report)
+            section(settings, report)
         except (ClusterError, CommandError, ckpt.Error) as error:
             print(f"error: {error}", file=sys.stderr)
             report.note(f"The section {name} failed: {error}")

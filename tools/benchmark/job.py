@@ -99,4 +99,4 @@ def embedded_job(
     settings: Settings, root: Path, size: Size, ranks: int
 ) -> contextlib.AbstractContextManager[Job]:
     """The same with no agents."""
-    return _job(settings, root, size, [""] * ranks, 0)
+    return _job(settings, root, size, [""] * ranks, peers_interval=0)

@@ -50,8 +50,8 @@ class Measurement:
         self._step = self._protected = 0
 
     def _job(self, nodes: list[str]) -> contextlib.AbstractContextManager[Job]:
-        # With so long an interval, parity is made only when it is asked for.
         size = self._settings.node
+        # With so long an interval, parity is made only when it is asked for.
         return doomed_job(
             self._settings, self._cluster, self.root, size, nodes, peers_interval=3600
         )
