@@ -32,7 +32,6 @@ MEMORY = "ckpt, `memory` only"
 STORE = "ckpt, `memory` with `store` behind"
 DCP = "DCP's stager, in a thread, to memory only"
 SLOTS = 4
-BLOCK_STEPS = 4
 
 
 class Saver:
@@ -98,21 +97,23 @@ class Contest:
     threads: int
     savers: list[Saver]  # the first saves nothing
     goal: float | None
+    block_steps: int = 4
+    in_bfloat16: bool = False
     table: Table = field(init=False)
     slowdowns: dict[str, list[float]] = field(default_factory=dict)
 
 
-def _block(settings: Settings, trainer: Trainer, saver: Saver) -> tuple[float, int]:
+def _block(settings: Settings, trainer: Trainer, saver: Saver, count: int) -> tuple[float, int]:
     """The mean seconds of a step, and the saves that were skipped."""
 
     def steps() -> None:
-        for _ in range(BLOCK_STEPS):
+        for _ in range(count):
             saver.save()
             trainer.compute()
             saver.fence()
             trainer.update()
 
-    seconds = timed(settings.device, steps) / BLOCK_STEPS
+    seconds = timed(settings.device, steps) / count
     skipped = saver.drain()
     files.settle(settings.folder)
     return seconds, skipped
@@ -120,11 +121,14 @@ def _block(settings: Settings, trainer: Trainer, saver: Saver) -> tuple[float, i
 
 def _hold(settings: Settings, trainer: Trainer, contest: Contest, title: str) -> None:
     torch.set_num_threads(contest.threads)
+    trainer.in_bfloat16 = contest.in_bfloat16
+    for saver in contest.savers:  # they allocate
+        _block(settings, trainer, saver, contest.block_steps)
     contest.table = table = Table(f"A training step, {contest.what}; {title}")
     for turn in range((1 if settings.quick else 3) * settings.repeats):
         times = {}
         for saver in reversed(contest.savers) if turn % 2 else contest.savers:
-            seconds, skipped = _block(settings, trainer, saver)
+            seconds, skipped = _block(settings, trainer, saver, contest.block_steps)
             for _ in range(skipped):
                 table.add(saver.name, None)
             if not skipped:
@@ -154,7 +158,10 @@ def _show(report: Report, contest: Contest) -> None:
 
 def _contests(settings: Settings, everyone: list[Saver]) -> list[Contest]:
     if settings.device != "cpu":
-        return [Contest("training", "on a GPU", 1, everyone, 1)]
+        return [
+            Contest("training", "on a GPU in float32", 1, everyone, 1),
+            Contest("training_bfloat16", "on a GPU in bfloat16", 1, everyone, 1, 16, True),
+        ]
     cores = len(os.sched_getaffinity(0))
     crowded = Contest("training_crowded", "no core spare", cores, everyone[:2], None)
     spare = Contest("training", "a core spare", 1, everyone, 3)
@@ -179,8 +186,6 @@ def run(settings: Settings, report: Report) -> None:
         if sides.HAVE_STAGER:
             peer = DcpStaging(trainer, settings.device)
             everyone.append(stack.enter_context(contextlib.closing(peer)))
-        for saver in everyone[1:]:  # they allocate
-            _block(settings, trainer, saver)
         for contest in _contests(settings, everyone):
             _hold(settings, trainer, contest, title)
             _show(report, contest)

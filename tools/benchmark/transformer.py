@@ -41,6 +41,7 @@ class Trainer:
         self, size: Model, device: str, shard: Callable[[Transformer], None] | None = None
     ) -> None:
         self._size, self._device = size, device
+        self.in_bfloat16 = False  # for the forward pass; the state stays in float32
         self.model = Transformer(size).to(device)
         if shard:
             shard(self.model)
@@ -51,7 +52,9 @@ class Trainer:
 
     def compute(self) -> None:
         shape = (self._size.batch, self._size.context + 1)
-        self.model(torch.randint(VOCABULARY, shape, device=self._device)).backward()
+        with torch.autocast(self._device, torch.bfloat16, self.in_bfloat16):
+            loss = self.model(torch.randint(VOCABULARY, shape, device=self._device))
+        loss.backward()
 
     def update(self) -> None:
         self.optimizer.step()

@@ -29,8 +29,7 @@ SOURCES = {
     "tools/benchmark": "python/benchmark",
     "tools/local_cluster.py": "python/local_cluster.py",
     "tools/local_minio.py": "python/local_minio.py",
-    "tests/python/double_trainer.py": "tests/double_trainer.py",
-    "tests/python/test_cuda.py": "tests/test_cuda.py",
+    "tests/gpu": "tests",
     "tools/gpu_check/run": "run",
 }
 PYTEST = [

@@ -10,58 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
+import torch.distributed.checkpoint as dcp
+from gpu_rig import Trainer, keep_busy, needs_gpu, on_each_device, raw
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 
 import ckpt
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a real GPU")
-on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-
-
-def keep_busy(device, cycles=50_000_000):
-    """Makes the current stream lag behind the host."""
-    if device == "cuda":
-        torch.cuda._sleep(cycles)
-
-
-def raw(tensor):
-    if hasattr(tensor, "full_tensor"):
-        tensor = tensor.full_tensor()
-    dense = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
-    return dense.reshape(-1).view(torch.uint8).numpy().tobytes()
-
-
-class Trainer:
-    def __init__(self, device, seed, mesh=None, **adam):
-        torch.manual_seed(seed)
-        self.device = device
-        # On a GPU, the state takes several batches of copies.
-        self.width = 2048 if device == "cuda" else 16
-        self.model = nn.Sequential(
-            nn.Linear(self.width, self.width),
-            nn.BatchNorm1d(self.width),
-            nn.Dropout(0.2),
-            nn.Linear(self.width, self.width),
-        ).to(device)
-        if mesh is not None:
-            fully_shard(self.model[0], mesh=mesh)
-            fully_shard(self.model, mesh=mesh)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-2, **adam)
-        self.state = {"model": self.model, "optim": self.optimizer, "rng": ckpt.RNG()}
-
-    def step(self):
-        """Gives the loss as a tensor, so that the host does not wait for the device."""
-        loss = self.model(torch.randn(8, self.width, device=self.device)).square().mean()
-        loss.backward()
-        keep_busy(self.device)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return loss.detach()
-
-    def outcome(self, losses):
-        return [raw(tensor) for tensor in (*losses, *self.model.state_dict().values())]
+from local_cluster import local_cluster
 
 
 def check_exact_resume(root, device, **options):
@@ -158,6 +112,72 @@ def test_save_and_fence_do_not_wait_for_the_stream(tmp_path):
         assert not torch.cuda.current_stream().query()
 
 
+@needs_gpu
+def test_a_tensor_that_is_dropped_before_the_fence_keeps_its_memory(tmp_path):
+    with ckpt.Checkpointer(tmp_path) as cp:
+        for step in (1, 2, 3):
+            keep_busy("cuda")
+            state = {"w": torch.full((1 << 26,), step, dtype=torch.int32, device="cuda")}
+            cp.save(step, state, lazy=True, require="store")
+            del state
+            torch.full((1 << 26,), -1, dtype=torch.int32, device="cuda")
+    for step in (1, 2, 3):
+        assert bool((ckpt.load(tmp_path, step=step)["w"] == step).all())
+
+
+@needs_gpu
+def test_a_graph_is_captured_beside_a_running_copy_and_replayed_after_a_fence(tmp_path):
+    weight = torch.zeros(1 << 27, device="cuda")
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    weight.add_(0)  # loads the kernel
+    with ckpt.Checkpointer(tmp_path) as cp:
+        cp.save(0, {"w": weight}, lazy=True).wait()
+        keep_busy("cuda")
+        ticket = cp.save(1, {"w": weight}, lazy=True)
+        with torch.cuda.stream(stream):
+            graph.capture_begin()
+            weight.add_(1)
+            assert ticket.wait() == 1
+            graph.capture_end()
+        for step in (2, 3):
+            cp.fence()
+            graph.replay()
+            cp.save(step, {"w": weight}, lazy=True, require="store")
+    for step in (1, 2, 3):
+        assert bool((ckpt.load(tmp_path, step=step)["w"] == step - 1).all())
+
+
+@on_each_device
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("staged", [False, True])
+def test_dcps_calls_save_and_load_each_steps_own_weights(tmp_path, device, staged):
+    trainer, expected = Trainer(device, 0), {}
+    try:
+        for step in (1, 2, 3):
+            trainer.step()
+            state = trainer.model.state_dict()
+            expected[step] = {name: tensor.clone() for name, tensor in state.items()}
+            writer = ckpt.dcp.StorageWriter(tmp_path, step=step)
+            options = {"async_stager": ckpt.dcp.Stager(writer, trainer.optimizer)} if staged else {}
+            saving = dcp.async_save(state, storage_writer=writer, **options)
+            trainer.step()
+            saving.result()
+        for step, weights in expected.items():
+            dcp.load(state, storage_reader=ckpt.dcp.StorageReader(tmp_path, step=step))
+            assert list(map(raw, state.values())) == list(map(raw, weights.values()))
+    finally:
+        ckpt.dcp.close()
+
+
+@needs_gpu
+def test_the_doctor_finds_the_gpu(tmp_path):
+    done = subprocess.run(
+        ["ckpt", "doctor", "--json"], cwd=tmp_path, capture_output=True, timeout=120
+    )
+    (check,) = (each for each in json.loads(done.stdout)["checks"] if each["name"] == "cuda")
+    assert check["status"] == "ok", check
+
+
 @on_each_device
 def test_the_devices_random_numbers_repeat_after_a_restore(tmp_path, device):
     torch.rand(3, device=device)
@@ -204,11 +224,9 @@ def test_check_names_a_tensor_written_before_the_fence(tmp_path, device):
 def test_device_tensors_go_through_an_agents_registered_slots_and_back(tmp_path, monkeypatch):
     """On the double of libcuda, so it needs no GPU."""
     here = Path(__file__).resolve().parent
-    double = here.parent / "double"  # in the GPU bundle, where the tools are on the path
+    double = here.parent / "double"  # in the GPU bundle
     if not double.is_dir():
         double = Path(os.environ["CKPT_BUILD"], "tests/device/double")
-        monkeypatch.syspath_prepend(here.parents[1] / "tools")
-    from local_cluster import local_cluster
 
     def trainer(action, status):
         settings = {"CKPT_AGENT": cluster.socket_of("node0"), "LD_LIBRARY_PATH": str(double)}
