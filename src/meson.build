@@ -40,6 +40,7 @@ core_sources = files(
   'device/download.cc',
   'device/host_copy.cc',
   'device/region.cc',
+  'device/upload.cc',
   'net/address.cc',
   'net/channel.cc',
   'net/endpoint.cc',

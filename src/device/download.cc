@@ -47,7 +47,9 @@ Status Download::queue_until(std::uint64_t offset) {
 
 Result<std::uint64_t> Download::advance() {
   std::unique_lock lock(mutex_);
-  if (status_ && batches_.empty()) status_ = queue_batch(end_);
+  while (status_ && queued_ < end_ && batches_.size() < kBatchesInFlight) {
+    status_ = queue_batch(end_);
+  }
   CKPT_TRY(status_);
   const Batch batch = std::move(batches_.front());
   batches_.pop_front();

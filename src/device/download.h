@@ -15,18 +15,20 @@ namespace ckpt::device {
 // Copies device regions into the start of a registered slot, on the side streams.
 //
 // Copies in one direction share an engine that knows no priorities, so a long queue would stall
-// the trainer's own small copies, such as that of the loss. Hence only one batch is queued at a
-// time, unless the trainer is about to wait for the rest anyway.
+// the trainer's own small copies, such as that of the loss. Hence only two batches are queued at a
+// time, unless the trainer is about to wait for the rest anyway. The second keeps the engine busy
+// while the host wakes up after the first.
 class Download {
  public:
-  static constexpr std::uint64_t kBatchBytes = 32 * kMiB;
+  static constexpr std::uint64_t kBatchBytes = 16 * kMiB;
+  static constexpr std::size_t kBatchesInFlight = 2;
 
   // `regions` are in the order of their offsets, and outlive this. Only those before `end` count.
   Download(std::span<const Region> regions, std::uint64_t end, std::byte* slot, Streams streams);
 
   // Queues what is not yet queued before `offset`. Does not wait. Thread-safe.
   Status queue_until(std::uint64_t offset);
-  // Waits for the oldest batch, queuing one if there is none, and gives the offset up to which
+  // Tops up the batches in flight, waits for the oldest, and gives the offset up to which
   // the slot is now filled. For one thread.
   Result<std::uint64_t> advance();
 

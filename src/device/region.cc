@@ -15,15 +15,6 @@ void* trainer_stream(std::span<const Stream> trainer, int device) {
   return found == trainer.end() ? nullptr : found->handle;
 }
 
-Status queue_upload(SideStream& stream, std::byte* to, const std::byte* from,
-                    const Pattern& pattern) {
-  Status status;
-  pattern.for_each(0, pattern.bytes(), [&](const Rows& rows) {
-    if (status) status = stream.copy(Direction::kToDevice, to, from, rows);
-  });
-  return status;
-}
-
 }  // namespace
 
 std::span<const Region> regions_from(std::span<const Region> regions, std::uint64_t offset) {
@@ -87,25 +78,6 @@ Result<Hash> hash_region(const Region& region, const Streams& streams) {
     hasher.add(packed.data(), bytes);
   }
   return hasher.hash();
-}
-
-Status upload(SideStream& stream, std::byte* to, const std::byte* from, const Pattern& pattern) {
-  if (pattern.axes.empty()) return queue_upload(stream, to, from, pattern);
-  // The host rearranges bytes much faster than a copy engine, so put them in the device's order.
-  std::vector<Axis> gather = Pattern::of(pattern.axes, pattern.run_bytes, Pattern::Lead::kTo).axes;
-  std::vector<Axis> send = gather;
-  std::int64_t stride = pattern.run_bytes;
-  for (std::size_t i = gather.size(); i-- > 0; stride *= gather[i].count) {
-    gather[i].to_stride = send[i].from_stride = stride;
-  }
-  std::vector<std::byte> packed(pattern.bytes());
-  Pattern{pattern.run_bytes, gather}.for_each(
-      0, packed.size(), [&](const Rows& rows) { copy_rows(packed.data(), from, rows); });
-  finish_copies();
-  Status queued = queue_upload(stream, to, packed.data(),
-                               Pattern::of(send, pattern.run_bytes, Pattern::Lead::kTo));
-  CKPT_TRY(stream.finish());  // before `packed` goes
-  return queued;
 }
 
 }  // namespace ckpt::device

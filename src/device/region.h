@@ -1,4 +1,4 @@
-// A trainer's bytes, on the host or a device, and the ways to read and fill them.
+// A trainer's bytes, on the host or a device, and the streams that copy them.
 #pragma once
 
 #include <cstddef>
@@ -49,8 +49,5 @@ class Streams {
 
 // Of the packed bytes. A device region is read on its side stream, and the call waits for that.
 Result<Hash> hash_region(const Region& region, const Streams& streams);
-
-// Queues copies from host memory, which must stay unchanged until the stream has finished.
-Status upload(SideStream& stream, std::byte* to, const std::byte* from, const Pattern& pattern);
 
 }  // namespace ckpt::device

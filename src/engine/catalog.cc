@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "device/region.h"
+#include "device/upload.h"
 #include "layout/holdings.h"
 
 namespace ckpt::engine {
@@ -56,22 +56,19 @@ struct Destination {
 };
 
 Status scatter(const layout::Read& read, const std::byte* bytes,
-               const std::vector<Destination>& destinations, const device::Streams& streams) {
-  Status status;
-  bool uploaded = false;
+               const std::vector<Destination>& destinations, device::Upload& upload) {
+  std::vector<device::Upload::Copy> copies;
   for (const layout::Transfer& transfer : read.transfers) {
     const Destination& destination = destinations[transfer.want];
     if (destination.device == kHost) {
       layout::copy(read, bytes, transfer, destination.data);
-    } else if (status) {
-      uploaded = true;
-      status = device::upload(streams.of(destination.device), destination.data + transfer.to,
-                              bytes + (transfer.from - read.begin), transfer.pattern);
+    } else {
+      copies.push_back({destination.device, destination.data + transfer.to,
+                        bytes + (transfer.from - read.begin), &transfer.pattern});
     }
   }
   finish_copies();
-  if (uploaded) CKPT_TRY(streams.finish());  // the buffer is about to be reused
-  return status;
+  return upload.send(copies);
 }
 
 }  // namespace
@@ -208,12 +205,12 @@ Status Catalog::fill(const Match& match) const {
     CKPT_TRY(with_deadline(limits_.timeout, "the device's earlier work",
                            [streams] { return streams.finish_devices(); }));
   }
-  return source_->read(plan(targets), limits_,
-                       [destinations = std::move(destinations), streams](
-                           const layout::Read& read, const Result<const std::byte*>& bytes) {
-                         return bytes ? scatter(read, *bytes, destinations, streams)
-                                      : bytes.error();
-                       });
+  return source_->read(
+      plan(targets), limits_,
+      [destinations = std::move(destinations), upload = std::make_shared<device::Upload>(streams)](
+          const layout::Read& read, const Result<const std::byte*>& bytes) {
+        return bytes ? scatter(read, *bytes, destinations, *upload) : bytes.error();
+      });
 }
 
 }  // namespace ckpt::engine

@@ -93,7 +93,7 @@ std::shared_ptr<Batch> Snapshot::run(Workers& workers, std::size_t first_chunk,
   return batch;
 }
 
-// Feeds the copy engine one batch at a time, and has each checksummed as it lands.
+// Feeds the copy engine batch by batch, and has each checksummed as it lands.
 void Snapshot::pace(Workers& workers) {
   const CopyPlan& plan = *order_.plan;
   Status status;

@@ -255,6 +255,12 @@ def test_a_stager_with_anything_but_its_own_writer_is_an_error(root, tmp_path):
     assert not (tmp_path / "other/.metadata").exists()
 
 
+def test_a_pytorch_that_swallows_the_readers_error_gets_it_as_a_warning(root, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.11.0"))
+    with pytest.warns(Warning, match="no committed step"), pytest.raises(dcp.CheckpointException):
+        loaded(root, {"n": 0})
+
+
 def test_wrong_options_and_an_empty_root_are_named(root):
     for options, words in (
         ({"kep": 3}, "no option 'kep'; did you mean 'keep'"),

@@ -66,15 +66,15 @@ TEST_F(Double, AnEagerTensorNeedsNoFence) {
   EXPECT_TRUE(all_are(saved(1, "w"), 1));
 }
 
-TEST_F(Double, OneBatchIsInFlightUntilTheFenceQueuesTheRest) {
+TEST_F(Double, TwoBatchesAreInFlightUntilTheFenceQueuesTheRest) {
   constexpr std::uint64_t kBatch = device::Download::kBatchBytes;
   const Buffer w(2 * kBatch + kMiB);
   const auto queued = [&] { return counts().queued_to_host_bytes - before_.queued_to_host_bytes; };
   Checkpointer run = open();
   const StalledCopies stall;
   const Ticket ticket = must(run.save(1, {{w.lazy("w")}}));
-  EXPECT_TRUE(eventually([&] { return queued() > 0; }));
-  EXPECT_FALSE(eventually([&] { return queued() > kBatch; }, kGlance));
+  EXPECT_TRUE(eventually([&] { return queued() == 2 * kBatch; }));
+  EXPECT_FALSE(eventually([&] { return queued() > 2 * kBatch; }, kGlance));
   must(run.fence());
   EXPECT_EQ(queued(), 2 * kBatch + kMiB);
   stall.release();
@@ -94,6 +94,24 @@ TEST_F(Double, EachSlotIsRegisteredOnceForAllDevicesAndNoCopyBlocks) {
   must(run.close());
   EXPECT_EQ(registered(), 3);
   EXPECT_EQ(counts().blocking_copies, before_.blocking_copies);
+}
+
+TEST_F(Double, ARestoreUploadsFromPinnedMemoryAndWithoutItIfThereIsNone) {
+  const Queue queue;
+  const Bytes content = noise(9 * kMiB + 5, 1);
+  const Buffer w(content);
+  State state{{w.lazy("w")}};
+  must(warm(state).close());
+  for (const bool pins : {true, false}) {
+    Checkpointer run = open({.threads = 1});
+    w.fill(queue, 0);
+    if (!pins) cuda().hooks->fail_next("cuMemHostRegister");
+    const cuda_double::Counts before = counts();
+    EXPECT_TRUE(must(run.restore(state)));
+    EXPECT_EQ(counts().staged_copies == before.staged_copies, pins);
+    EXPECT_EQ(counts().injected_failures - before.injected_failures, pins ? 0 : 1);
+    EXPECT_TRUE(w.read() == content);
+  }
 }
 
 // ---- Failures ----
@@ -185,8 +203,9 @@ TEST_F(Double, FinishingWaitsForEveryDeviceEvenWhenACallFails) {
     must(streams.add(0));
     must(streams.add(1));
     const StalledCopies stall;
-    must(device::upload(streams.of(view.device), static_cast<std::byte*>(view.data),
-                        reinterpret_cast<const std::byte*>(content.data()), {4096, {}}));
+    must(streams.of(view.device)
+             .copy(device::Direction::kToDevice, static_cast<std::byte*>(view.data),
+                   reinterpret_cast<const std::byte*>(content.data()), {.width = 4096}));
     cuda().hooks->fail_next("cuEventCreate");
     auto finished = std::async(std::launch::async, [&] { return streams.finish(); });
     EXPECT_EQ(finished.wait_for(kGlance), std::future_status::timeout);

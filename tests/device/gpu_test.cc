@@ -250,6 +250,20 @@ TEST_F(Gpu, ATensorLargerThanOneRegistrationSurvives) {
   }
 }
 
+TEST_F(Gpu, BytesThatManyTensorsWantReachThemAll) {
+  const Bytes content = noise(kMiB + 7, 4);
+  const Buffer w(content);
+  must(warm({{w.lazy("w")}}).close());
+  std::vector<std::unique_ptr<Buffer>> buffers(9);  // more than is staged at once
+  std::vector<TensorView> views;
+  for (auto& buffer : buffers) {
+    buffer = std::make_unique<Buffer>(content.size());
+    views.push_back(buffer->eager("w"));
+  }
+  must(must(Source::open(root_)).read(views));
+  for (const auto& buffer : buffers) EXPECT_TRUE(buffer->read() == content);
+}
+
 TEST_F(Gpu, ATensorThatMovedIsReadFromItsNewAddress) {
   const Buffer before(Bytes(4096, 1));
   const Buffer after(Bytes(4096, 2), last_device());

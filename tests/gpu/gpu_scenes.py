@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import ckpt
+from ckpt._replica import torch_groups
 
 BATCH = 12
 
@@ -21,9 +22,9 @@ def digest(tensors):
     return hashlib.sha256(b"".join(map(raw, tensors))).hexdigest()
 
 
-def die(result):
+def die(result, fault=signal.SIGKILL):
     print(json.dumps(result), flush=True)
-    signal.raise_signal(signal.SIGKILL)
+    signal.raise_signal(fault)
 
 
 def dies_after_saving(root, device, steps):
@@ -80,22 +81,27 @@ class Learner:
         return self
 
 
-def replica(device, index, **options):
-    """The process 2 dies in a step once three have worked. All end once 3 has, in its place."""
+def replica(folder, device, index, fault, **options):
+    """The process 2 fails in a step once three have worked. All end once 3 has, in its place."""
+    backend = "nccl" if device == "cuda" else "gloo"  # as a group that is sharded would have
+    dist.init_process_group(backend, f"file://{folder}/alone{index}", rank=0, world_size=1)
     learner = Learner(device, 0 if index < 3 else 99)
     learner.loss([0]).backward()  # loads the kernels
     learner.optimizer.zero_grad()
     options |= {"batch": BATCH, "bucket_bytes": 1 << 20, "compare_every": 5, "min_replicas": 2}
-    name = f"g{min(index, 2)}"
-    with ckpt.ReplicaGroup(name, learner.state, learner.optimizer.step, **options) as group:
+    with ckpt.ReplicaGroup(f"g{index}", learner.state, learner.optimizer.step, **options) as group:
         while learner.worked[3] < 1e-3:
             if samples := group.begin():
                 (learner.loss(samples) - learner.worked[index]).backward()
                 if index == 2 and learner.worked[:3].all():
-                    die(group.step)
+                    die(group.step, fault)
             group.commit()
             time.sleep(0.02)
         assert group.divergence is None
+    for thread in list(torch_groups._threads):  # that give up an epoch's groups
+        thread.join(20)
+        assert not thread.is_alive()
+    dist.destroy_process_group()
     alone = Learner(device, 0).train_alone(group.step).model.state_dict()
     torch.testing.assert_close(learner.model.state_dict(), alone, rtol=1e-9, atol=1e-11)
     return {"step": group.step, "loads": group.loads, "state": digest(learner.model.parameters())}

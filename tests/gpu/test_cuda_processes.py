@@ -1,10 +1,11 @@
 """Agents, ranks and replica groups that share one GPU. "cpu" runs the same bodies without one."""
 
+import os
 import signal
 
 import pytest
 import torch
-from gpu_rig import Scenes, Trainer, as_host, on_each_device, result_of
+from gpu_rig import Scenes, Trainer, as_host, needs_gpu, on_each_device, result_of
 from gpu_scenes import digest
 
 import ckpt
@@ -66,15 +67,34 @@ def test_two_fsdp2_ranks_save_beside_their_collectives_and_one_process_restores(
     assert outcomes == [digest(alone.model.parameters())] * 6
 
 
-@on_each_device
-@pytest.mark.parametrize("backend", ["native", "torch"])
-def test_replica_groups_lose_one_take_it_back_and_follow_one_process(device, backend, scenes):
-    with local_cluster(0, node_timeout=60) as cluster:
-        options = {"device": device, "backend": backend, "coordinator": cluster.address}
-        groups = [scenes.start("replica", as_host(i), index=i, **options) for i in range(3)]
-        died_in = result_of(groups.pop(), -signal.SIGKILL)
-        groups.append(scenes.start("replica", as_host(3), index=3, **options))
-        results = list(map(result_of, groups))
-    assert len({(result["step"], result["state"]) for result in results}) == 1
-    assert results[2]["step"] > died_in
-    assert results[2]["loads"] >= 1
+@pytest.mark.parametrize(
+    ("device", "backend", "fault"),
+    [
+        ("cpu", "torch", "SIGKILL"),
+        *(
+            pytest.param("cuda", backend, fault, marks=needs_gpu)
+            for backend in ("native", "torch")
+            for fault in ("SIGKILL", "SIGSTOP")
+        ),
+    ],
+)
+def test_replica_groups_lose_one_take_in_another_and_follow_one_process(
+    tmp_path, device, backend, fault, scenes
+):
+    def start(index):
+        # If PyTorch's monitor is to abort a survivor, it does so while the test still runs.
+        settings = as_host(index) | {"TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "5"}
+        options = {"folder": tmp_path, "device": device, "backend": backend, "fault": number}
+        return scenes.start(
+            "replica", settings, index=index, coordinator=cluster.address, **options
+        )
+
+    number = signal.Signals[fault]
+    with local_cluster(0, node_timeout=5 if fault == "SIGSTOP" else 60) as cluster:
+        *groups, victim = map(start, range(3))
+        struck = os.waitid(os.P_PID, victim.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
+        assert struck.si_status == number
+        results = list(map(result_of, [*groups, start(3)]))
+        assert len({(result["step"], result["state"]) for result in results}) == 1
+        assert results[2]["step"] > int(victim.stdout.readline())
+        assert results[2]["loads"] >= 1

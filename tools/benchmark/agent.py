@@ -54,7 +54,7 @@ def _restore(
 def run(settings: Settings, report: Report) -> None:
     size, root = settings.large, settings.folder / "agent"
     data = tensors(size, settings.device)
-    memcpy = Memcpy(settings, data)
+    memcpy = Memcpy(settings, data, back=True)
     limit = f"limit: {memcpy.name}"
     table = Table(f"Restore in place after kill -9 of the trainer; {size}", size.bytes)
     with (

@@ -20,15 +20,17 @@ LARGEST_BLOCK = 4 * MIB
 
 
 class Memcpy:
-    """Copies the tensors into one host buffer, whose pages are already there."""
+    """Copies the tensors into one host buffer, whose pages are already there, or `back` from it."""
 
-    def __init__(self, settings: Settings, data: Tensors) -> None:
+    def __init__(self, settings: Settings, data: Tensors, back: bool = False) -> None:
         self._settings = settings
         on_gpu = settings.device != "cpu"
-        self.name = "copy to pinned host memory" if on_gpu else "memcpy"
+        self.name = f"copy {'from' if back else 'to'} pinned host memory" if on_gpu else "memcpy"
         sources = list(data.state.values())
         buffer = torch.zeros(len(sources), sources[0].numel(), pin_memory=on_gpu)
         self._pairs = list(zip(buffer, sources))
+        if back and on_gpu:
+            self._pairs = [(torch.empty_like(source), host) for host, source in self._pairs]
 
     def _copy_share(self, thread: int) -> None:
         for target, source in self._pairs[thread :: self._settings.threads]:

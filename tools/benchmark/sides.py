@@ -98,14 +98,19 @@ def reached(ticket: ckpt.Ticket, level: str) -> bool:
     return not ticket.skipped and ticket.wait(level) == ticket.step and not ticket.skipped
 
 
-def staging_options(device: str, in_thread: bool) -> Any:
+def dcp_stager(device: str, in_thread: bool) -> Any:
+    """One that keeps its buffers."""
     on_gpu = device != "cpu"
-    return staging.StagingOptions(
+    options = staging.StagingOptions(
         use_pinned_memory=on_gpu,
         use_shared_memory=False,
         use_async_staging=in_thread,
         use_non_blocking_copy=on_gpu,
     )
+    stager: Any = staging.DefaultStager(options)
+    if torch.__version__.startswith("2.11."):  # it closes this after one use, and fails in the next
+        stager._state_dict_stager.close = lambda: None
+    return stager
 
 
 def open_run(
@@ -214,8 +219,7 @@ class DcpAsync(Dcp):
         super().__init__(settings, name, "dcp.load of async_save")
         self._options: dict[str, Any] = {}
         if name != DCP_ASYNC:
-            options = staging_options(settings.device, in_thread=name == DCP_BACKGROUND)
-            self._options["async_stager"] = staging.DefaultStager(options)
+            self._options["async_stager"] = dcp_stager(settings.device, name == DCP_BACKGROUND)
 
     def start(self, state: State) -> None:
         self._pending: Any = state_dict_saver.async_save(

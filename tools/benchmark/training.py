@@ -17,7 +17,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import staging
 
 import ckpt
 from benchmark import files, sides
@@ -79,7 +78,7 @@ class DcpStaging(Saver):
 
     def __init__(self, trainer: Trainer, device: str) -> None:
         self._trainer = trainer
-        self._stager = staging.DefaultStager(sides.staging_options(device, in_thread=True))
+        self._stager = sides.dcp_stager(device, in_thread=True)
         self.close = self._stager.close
 
     def save(self) -> None:
@@ -176,9 +175,10 @@ def run(settings: Settings, report: Report) -> None:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         memory = SLOTS * state_bytes + 128 * MIB
         cluster = stack.enter_context(local_cluster(1, slots=SLOTS, memory=memory))
-        # A second copying thread would take the trainer's core.
+        # On the CPU, a second copying thread would take the trainer's core.
+        threads = 1 if settings.device == "cpu" else settings.threads
         checkpointer = stack.enter_context(
-            sides.open_run(settings, root, cluster, keep=2, threads=1)
+            sides.open_run(settings, root, cluster, keep=2, threads=threads)
         )
         steps = itertools.count(1)
         ours = [Ckpt(checkpointer, steps, trainer, level) for level in ("store", "memory")]

@@ -179,6 +179,7 @@ CUresult Machine::copy(Lock& lock, const std::shared_ptr<Stream>& stream, const 
     work.run = [=] { copy_rows(device, copy.device_pitch, host, copy.host_pitch, copy); };
   } else {
     // The call returns once the bytes are staged, which is before they reach the device.
+    ++counts.staged_copies;
     std::vector<std::byte> staged(copy.width * copy.height);
     copy_rows(staged.data(), copy.width, host, copy.host_pitch, copy);
     work.run = [device, copy, staged = std::move(staged)] {

@@ -139,9 +139,10 @@ class EpochGroups:
         options = _dist.ProcessGroupNCCL.Options()
         options._timeout = self._timeout
         options.config.blocking = 0  # or a communicator that is being made could not be aborted
-        # The constructor reads this. By default a lost peer would end this process too.
-        name = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-        before, os.environ[name] = os.environ.get(name), "2"
+        # With this, the constructor starts no watchdog. One that saw a lost peer would set a flag
+        # on which the trainer's own NCCL group aborts the process, eight minutes later.
+        name = "TORCH_NCCL_BLOCKING_WAIT"
+        before, os.environ[name] = os.environ.get(name), "1"
         try:
             return _dist.ProcessGroupNCCL(store, self._index, self._count, options)
         finally:
@@ -166,17 +167,16 @@ class EpochGroups:
     def _sum_on_device(self, scratch: torch.Tensor, options: Any, abort: Abort) -> None:
         nccl, stream = self._nccl, torch.cuda.current_stream(scratch.device)
 
-        def launch() -> Any:
+        def on_the_stream(call: Callable[[], Any]) -> Any:
             with torch.cuda.device(scratch.device), torch.cuda.stream(stream):
-                return nccl.allreduce([scratch], options)
+                return call()
 
         # The first launch waits for all members, as it makes the communicator.
-        work = abort.run(launch)
+        work = abort.run(lambda: on_the_stream(lambda: nccl.allreduce([scratch], options)))
         while not work.is_completed():
             abort.check(1)
-        work.wait()
-        if nccl.get_error() != torch._C._distributed_c10d.ErrorType.SUCCESS:
-            raise Error(f"NCCL failed: {nccl.get_error()}", "peer_lost")
+        # After an error this aborts the communicator, which can block.
+        abort.run(lambda: on_the_stream(work.wait))
 
     def give_up(self) -> None:
         """Returns at once."""

@@ -162,10 +162,15 @@ class StorageReader(storage.StorageReader):
         def note(source: Source) -> None:
             entries[:] = map(source.entry, range(len(source.names)))
 
-        if (step := self._look(note)) is None:
-            raise Error(
-                f"{self.root} has no committed step, and is no other checkpoint", "not_found"
-            )
+        try:
+            if (step := self._look(note)) is None:
+                raise Error(
+                    f"{self.root} has no committed step, and is no other checkpoint", "not_found"
+                )
+        except Error as error:
+            if torch.__version__ < "2.13":  # its DCP may say only "metadata is None"
+                warnings.warn(str(error), CheckpointWarning, stacklevel=2)
+            raise
         self._found = step
         forms = {entry.name: _form_of(entry) for entry in entries}
         return md.Metadata(forms, planner_data={entry.name: _place_of(entry) for entry in entries})
