@@ -188,7 +188,8 @@ Result<Manifest> decode_manifest(std::string_view bytes) {
 }
 
 std::string encode(const PartIndex& index) {
-  FlatBufferBuilder builder;
+  FlatBufferBuilder builder(kKiB + std::span(index.checksums).size_bytes() +
+                            std::span(index.fingerprints).size_bytes());
   std::vector<Offset<disk::Extent>> extents;
   extents.reserve(index.extents.size());
   for (const Extent& extent : index.extents) extents.push_back(encode_extent(builder, extent));

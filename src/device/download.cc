@@ -45,16 +45,22 @@ Status Download::queue_until(std::uint64_t offset) {
   return status_;
 }
 
-Result<std::uint64_t> Download::advance() {
-  std::unique_lock lock(mutex_);
+Status Download::top_up() {
   while (status_ && queued_ < end_ && batches_.size() < kBatchesInFlight) {
     status_ = queue_batch(end_);
   }
-  CKPT_TRY(status_);
+  return status_;
+}
+
+Result<std::uint64_t> Download::advance() {
+  std::unique_lock lock(mutex_);
+  CKPT_TRY(top_up());
   const Batch batch = std::move(batches_.front());
   batches_.pop_front();
   lock.unlock();
   for (const auto& event : batch.events) CKPT_TRY(event->wait());
+  lock.lock();
+  CKPT_TRY(top_up());  // now, as the caller goes on to wake other threads
   return batch.end;
 }
 

@@ -37,6 +37,7 @@ class Download {
     std::uint64_t end = 0;
     std::vector<std::unique_ptr<Event>> events;  // one for each device
   };
+  Status top_up();
   Status queue_batch(std::uint64_t limit);
   Status queue_range(const Region& region, std::uint64_t begin, std::uint64_t end);
 

@@ -205,12 +205,18 @@ Status Catalog::fill(const Match& match) const {
     CKPT_TRY(with_deadline(limits_.timeout, "the device's earlier work",
                            [streams] { return streams.finish_devices(); }));
   }
-  return source_->read(
-      plan(targets), limits_,
-      [destinations = std::move(destinations), upload = std::make_shared<device::Upload>(streams)](
-          const layout::Read& read, const Result<const std::byte*>& bytes) {
-        return bytes ? scatter(read, *bytes, destinations, *upload) : bytes.error();
-      });
+  const auto upload = std::make_shared<device::Upload>(streams);
+  Status filled =
+      source_->read(plan(targets), limits_,
+                    [destinations = std::move(destinations), upload](
+                        const layout::Read& read, const Result<const std::byte*>& bytes) {
+                      return bytes ? scatter(read, *bytes, destinations, *upload) : bytes.error();
+                    });
+  if (streams.empty()) return filled;
+  // After a failure too: a late copy would overwrite what is restored instead.
+  CKPT_TRY(with_deadline(limits_.timeout, "the copies to the device",
+                         [upload] { return upload->finish(); }));
+  return filled;
 }
 
 }  // namespace ckpt::engine

@@ -192,6 +192,21 @@ TEST_F(Double, AFailedUploadFailsTheRestoreAndIsNotTakenForDamage) {
   EXPECT_TRUE(all_are(w.read(), 4));
 }
 
+TEST_F(Double, ARestoreOfMoreThanItsBuffersHoldWaitsForASlowCopyEngine) {
+  const Queue queue;
+  const Bytes content = noise(40 * kMiB, 7);
+  const Buffer w(content);
+  State state{{w.lazy("w")}};
+  Checkpointer run = warm(state, {.threads = 2});
+  w.fill(queue, 0);
+  const StalledCopies stall;
+  auto restored = std::async(std::launch::async, [&] { return run.restore(state); });
+  EXPECT_EQ(restored.wait_for(3 * kGlance), std::future_status::timeout);
+  stall.release();
+  EXPECT_TRUE(must(restored.get()));
+  EXPECT_TRUE(w.read() == content);
+}
+
 // Their caller frees or reuses the host memory next, so no copy may be left running.
 TEST_F(Double, FinishingWaitsForEveryDeviceEvenWhenACallFails) {
   const Buffer a(4096, 0);

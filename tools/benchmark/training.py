@@ -89,6 +89,28 @@ class DcpStaging(Saver):
         self._staged.result()
 
 
+class PinnedCopy(Saver):
+    """What the GPU itself loses to the copies."""
+
+    name = "limit: a pinned copy on a side stream"
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._sources = [each.detach() for each in trainer.tensors().values() if each.is_cuda]
+        self._targets = [
+            torch.empty_like(each, device="cpu").pin_memory() for each in self._sources
+        ]
+        make: Any = torch.cuda.Stream
+        self._stream = make()
+
+    def save(self) -> None:
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            torch._foreach_copy_(self._targets, self._sources, non_blocking=True)
+
+    def fence(self) -> None:
+        torch.cuda.current_stream().wait_stream(self._stream)
+
+
 @dataclass
 class Contest:
     key: str
@@ -183,6 +205,8 @@ def run(settings: Settings, report: Report) -> None:
         steps = itertools.count(1)
         ours = [Ckpt(checkpointer, steps, trainer, level) for level in ("store", "memory")]
         everyone = [Saver(), *ours]
+        if settings.device != "cpu":
+            everyone.append(PinnedCopy(trainer))
         if sides.HAVE_STAGER:
             peer = DcpStaging(trainer, settings.device)
             everyone.append(stack.enter_context(contextlib.closing(peer)))
