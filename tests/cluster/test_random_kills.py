@@ -1,4 +1,7 @@
-"""Whatever a wait has reported is restored, or something later, under kills drawn from a seed."""
+"""Whatever a wait has reported is restored, or something later, under kills drawn from a seed.
+
+A commit at `memory` alone has the two exceptions that docs/guarantees.md names.
+"""
 
 import os
 import random
@@ -49,6 +52,10 @@ def test_what_a_wait_reported_survives_random_kills(cluster):
             job = cluster.open(draw.choices(nodes, k=draw.randint(2, 4)), keep=2)
         restored, tag, _ = job.call("restore")
         least = protected if lost and "trainers" in victims else promised
+        if restored < least and level == "memory" and unwaited and "trainers" in victims:
+            # With the other slots held by higher levels, a later save was overwriting it.
+            assert "is lost" in job.call("warnings")
+            least = protected
         assert least <= restored == tag <= step
         if lost:  # parity covers that many losses at a time, so it is made whole first
             step = protected = job.call("commit", step + 1, "peers")
