@@ -37,18 +37,22 @@ class Download {
     std::uint64_t end = 0;
     std::vector<std::unique_ptr<Event>> events;  // one for each device
   };
+  std::size_t in_flight();
   Status top_up();
-  Status queue_batch(std::uint64_t limit);
+  Status queue_batch(std::uint64_t limit, std::uint64_t bytes);
   Status queue_range(const Region& region, std::uint64_t begin, std::uint64_t end);
 
   std::span<const Region> regions_;
   std::uint64_t end_;
   std::byte* slot_;
   Streams streams_;
-  std::mutex mutex_;
+
+  std::mutex queuing_;  // held while the driver may block
   std::uint64_t queued_ = 0;
-  std::deque<Batch> batches_;
   Status status_;  // the first failure stands
+
+  std::mutex mutex_;
+  std::deque<Batch> batches_;
 };
 
 }  // namespace ckpt::device

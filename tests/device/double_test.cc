@@ -82,6 +82,21 @@ TEST_F(Double, TwoBatchesAreInFlightUntilTheFenceQueuesTheRest) {
   EXPECT_EQ(queued(), 2 * kBatch + kMiB);
 }
 
+TEST(Download, AFenceQueuesFewBatchesOfWhichNoneSpansTwoRegistrationsAndTheLastIsSmall) {
+  constexpr std::uint64_t kEnd = 20 * kGiB + 12345;
+  device::Download download({}, kEnd, nullptr, {});
+  must(download.queue_until(777));
+  must(download.queue_until(kEnd));
+  std::vector<std::uint64_t> ends = {0};
+  while (ends.back() < kEnd) {
+    const std::uint64_t end = must(download.advance());
+    ASSERT_EQ((end - 1) / device::kRegistrationBytes, ends.back() / device::kRegistrationBytes);
+    ends.push_back(end);
+  }
+  EXPECT_LT(ends.size(), 128);
+  EXPECT_LE(kEnd - ends[ends.size() - 2], device::Download::kBatchBytes);
+}
+
 TEST_F(Double, EachSlotIsRegisteredOnceForAllDevicesAndNoCopyBlocks) {
   const Buffer a(kMiB, 0);
   const Buffer b(kMiB, 1);
