@@ -36,6 +36,7 @@ Status Download::queue_batch(std::uint64_t limit, std::uint64_t bytes) {
   }
   for (const int device : devices) {
     CKPT_LET(batch.events.emplace_back(), streams_.of(device).mark());
+    if (batch.end < end_) CKPT_TRY(streams_.of(device).give_way());
   }
   queued_ = batch.end;
   const std::lock_guard lock(mutex_);

@@ -15,12 +15,11 @@ namespace ckpt::device {
 // Copies device regions into the start of a registered slot, on the side streams.
 //
 // Copies in one direction share an engine that knows no priorities, so a long queue would stall
-// the trainer's own small copies, such as that of the loss. Hence only two batches are queued at a
-// time, unless the trainer is about to wait for the rest anyway. The second keeps the engine busy
-// while the host wakes up after the first.
+// the trainer's own small copies, such as that of the loss. Hence the stream gives way after each
+// batch. Only two are queued at a time, off the trainer's thread, until a fence needs the rest.
 class Download {
  public:
-  static constexpr std::uint64_t kBatchBytes = 16 * kMiB;
+  static constexpr std::uint64_t kBatchBytes = 32 * kMiB;
   static constexpr std::size_t kBatchesInFlight = 2;
 
   // `regions` are in the order of their offsets, and outlive this. Only those before `end` count.

@@ -1,5 +1,7 @@
 #include <algorithm>
+#include <chrono>
 #include <limits>
+#include <thread>
 #include <vector>
 
 #include "base/status.h"
@@ -8,6 +10,9 @@
 
 namespace ckpt::device {
 namespace {
+
+constexpr std::chrono::microseconds kShortestNap{10};
+constexpr std::chrono::microseconds kLongestNap{250};
 
 class CudaEvent final : public Event {
  public:
@@ -22,18 +27,22 @@ class CudaEvent final : public Event {
 
   // The context must be current for these two.
   Status record(CUstream stream) {
-    CKPT_TRY(
-        cuda_.check(cuda_.cuEventCreate(&event_, CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING),
-                    "create an event"));
+    CKPT_TRY(cuda_.check(cuda_.cuEventCreate(&event_, CU_EVENT_DISABLE_TIMING), "create an event"));
     return cuda_.check(cuda_.cuEventRecord(event_, stream), "record an event");
   }
   Status hold_back(CUstream stream) {
     return cuda_.check(cuda_.cuStreamWaitEvent(stream, event_, 0), "order two streams");
   }
 
+  // The driver's own wait spins, unless the event is a blocking one. But it takes under 60 of
+  // those before it makes whoever records the next, such as a fence, wait for the device.
   Status wait() override {
     const InContext current(context_);
-    return cuda_.check(cuda_.cuEventSynchronize(event_), "finish a copy");
+    for (auto nap = kShortestNap;; nap = std::min(nap + kShortestNap, kLongestNap)) {
+      const CUresult result = cuda_.cuEventQuery(event_);
+      if (result != CUDA_ERROR_NOT_READY) return cuda_.check(result, "finish a copy");
+      std::this_thread::sleep_for(nap);
+    }
   }
 
  private:
@@ -46,13 +55,24 @@ CUdeviceptr on_device(const std::byte* address) { return reinterpret_cast<CUdevi
 
 class CudaStream final : public SideStream {
  public:
-  CudaStream(const Context& context, CUstream stream)
-      : context_(context), cuda_(*context.driver), stream_(stream) {}
+  explicit CudaStream(const Context& context) : context_(context), cuda_(*context.driver) {}
   CudaStream(const CudaStream&) = delete;
   CudaStream& operator=(const CudaStream&) = delete;
   ~CudaStream() override {
     const InContext current(context_);
-    cuda_.cuStreamDestroy(stream_);
+    for (CUstream stream : {stream_, detour_}) {
+      if (stream != nullptr) cuda_.cuStreamDestroy(stream);
+    }
+  }
+
+  Status open() {
+    const InContext current(context_);
+    for (CUstream* stream : {&stream_, &detour_}) {
+      // Without the flag, the legacy default stream would wait for every copy.
+      CKPT_TRY(
+          cuda_.check(cuda_.cuStreamCreate(stream, CU_STREAM_NON_BLOCKING), "create a stream"));
+    }
+    return {};
   }
 
   Status copy(Direction direction, std::byte* to, const std::byte* from,
@@ -85,6 +105,12 @@ class CudaStream final : public SideStream {
 
   Status follow(void* stream) override { return order(static_cast<CUstream>(stream), stream_); }
   Status lead(void* stream) override { return order(stream_, static_cast<CUstream>(stream)); }
+
+  // The engine leaves a stream only when that is empty or has to wait for another.
+  Status give_way() override {
+    CKPT_TRY(order(stream_, detour_));
+    return order(detour_, stream_);
+  }
 
   Status finish() override {
     const Result<std::unique_ptr<Event>> end = mark();
@@ -132,7 +158,8 @@ class CudaStream final : public SideStream {
 
   Context context_;
   const Driver& cuda_;
-  CUstream stream_;
+  CUstream stream_ = nullptr;
+  CUstream detour_ = nullptr;
 };
 
 class CudaRegistration final : public Registration {
@@ -163,12 +190,9 @@ class CudaRegistration final : public Registration {
 
 Result<std::shared_ptr<SideStream>> open_side_stream(int device) {
   CKPT_LET(const Context context, primary_context(device));
-  const InContext current(context);
-  CUstream stream = nullptr;
-  // Without the flag, the legacy default stream would wait for every copy.
-  CKPT_TRY(context.driver->check(context.driver->cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING),
-                                 "create a stream"));
-  return std::shared_ptr<SideStream>(std::make_shared<CudaStream>(context, stream));
+  const auto stream = std::make_shared<CudaStream>(context);
+  CKPT_TRY(stream->open());
+  return std::shared_ptr<SideStream>(stream);
 }
 
 Result<std::unique_ptr<Registration>> register_memory(int device, std::byte* data,

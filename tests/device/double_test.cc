@@ -143,7 +143,7 @@ TEST_F(Double, ADriverFailureFailsThatSaveAloneAndHarmsNoEarlierStep) {
   Checkpointer run = warm(state);
   std::uint8_t good = 0;
   for (const char* function : {"cuEventCreate", "cuEventRecord", "cuStreamWaitEvent",
-                               "cuMemcpyDtoHAsync", "cuEventSynchronize"}) {
+                               "cuMemcpyDtoHAsync", "cuEventQuery"}) {
     SCOPED_TRACE(function);
     const std::uint64_t fired = counts().injected_failures;
     w.fill(queue, good + 1);

@@ -226,12 +226,11 @@ CUresult record_event(CUevent recorded, CUstream handle) {
   });
 }
 
-CUresult synchronize_event(CUevent handle) {
-  return enter("cuEventSynchronize", Needs::kContext, [&](Call& call) {
+CUresult query_event(CUevent handle) {
+  return enter("cuEventQuery", Needs::kContext, [&](Call& call) {
     const Event* event = call.event(handle);
     if (event == nullptr) return CUDA_ERROR_INVALID_HANDLE;
-    call.machine.wait(call.lock, event->point);
-    return CUDA_SUCCESS;
+    return event->point.passed() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
   });
 }
 
@@ -339,7 +338,7 @@ void* find(std::string_view wanted, int wanted_version) {
   OFFER(cuLaunchHostFunc, 10000, launch_host_function)
   OFFER(cuEventCreate, 2000, create_event)
   OFFER(cuEventRecord, 2000, record_event)
-  OFFER(cuEventSynchronize, 2000, synchronize_event)
+  OFFER(cuEventQuery, 2000, query_event)
   OFFER(cuEventDestroy, 4000, destroy_event)
   OFFER(cuMemAlloc, 3020, allocate)
   OFFER(cuMemFree, 3020, release)
