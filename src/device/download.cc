@@ -36,7 +36,6 @@ Status Download::queue_batch(std::uint64_t limit, std::uint64_t bytes) {
   }
   for (const int device : devices) {
     CKPT_LET(batch.events.emplace_back(), streams_.of(device).mark());
-    if (batch.end < end_) CKPT_TRY(streams_.of(device).give_way());
   }
   queued_ = batch.end;
   const std::lock_guard lock(mutex_);
@@ -66,7 +65,8 @@ Status Download::top_up() {
   if (!lock && in_flight() > 0) return {};  // a fence is at it, and may be for long
   if (!lock) lock.lock();
   while (status_ && queued_ < end_ && in_flight() < kBatchesInFlight) {
-    status_ = queue_batch(end_, kBatchBytes);
+    if (in_flight() > 0) status_ = streams_.give_way();
+    if (status_) status_ = queue_batch(end_, kBatchBytes);
   }
   return status_;
 }

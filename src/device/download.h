@@ -15,8 +15,8 @@ namespace ckpt::device {
 // Copies device regions into the start of a registered slot, on the side streams.
 //
 // Copies in one direction share an engine that knows no priorities, so a long queue would stall
-// the trainer's own small copies, such as that of the loss. Hence the stream gives way after each
-// batch. Only two are queued at a time, off the trainer's thread, until a fence needs the rest.
+// the trainer's own small copies, such as that of the loss. Hence only two batches are queued at
+// a time, and the stream gives way between them, until the trainer is to wait for the rest anyway.
 class Download {
  public:
   static constexpr std::uint64_t kBatchBytes = 32 * kMiB;

@@ -34,7 +34,7 @@ class SideStream {
   virtual Status follow(void* stream) = 0;
   // What is queued on `stream` from now on runs after what this one holds now.
   virtual Status lead(void* stream) = 0;
-  // At this point, other streams' copies get their turn.
+  // At this point, other streams' copies get their turn. Only a few may be pending.
   virtual Status give_way() = 0;
   // Sleeps until this stream is empty. Even if it fails, no copy is left running.
   virtual Status finish() = 0;

@@ -26,8 +26,9 @@ class CudaEvent final : public Event {
   }
 
   // The context must be current for these two.
-  Status record(CUstream stream) {
-    CKPT_TRY(cuda_.check(cuda_.cuEventCreate(&event_, CU_EVENT_DISABLE_TIMING), "create an event"));
+  Status record(CUstream stream, unsigned flags = 0) {
+    CKPT_TRY(cuda_.check(cuda_.cuEventCreate(&event_, flags | CU_EVENT_DISABLE_TIMING),
+                         "create an event"));
     return cuda_.check(cuda_.cuEventRecord(event_, stream), "record an event");
   }
   Status hold_back(CUstream stream) {
@@ -106,10 +107,11 @@ class CudaStream final : public SideStream {
   Status follow(void* stream) override { return order(static_cast<CUstream>(stream), stream_); }
   Status lead(void* stream) override { return order(stream_, static_cast<CUstream>(stream)); }
 
-  // The engine leaves a stream only when that is empty or has to wait for another.
+  // The engine leaves a stream only when that is empty or has to wait for another. With plain
+  // events, a detour through an idle stream has no such effect.
   Status give_way() override {
-    CKPT_TRY(order(stream_, detour_));
-    return order(detour_, stream_);
+    CKPT_TRY(order(stream_, detour_, CU_EVENT_BLOCKING_SYNC));
+    return order(detour_, stream_, CU_EVENT_BLOCKING_SYNC);
   }
 
   Status finish() override {
@@ -129,10 +131,10 @@ class CudaStream final : public SideStream {
   }
 
  private:
-  Status order(CUstream first, CUstream second) {
+  Status order(CUstream first, CUstream second, unsigned flags = 0) {
     const InContext current(context_);
     CudaEvent event(context_);
-    CKPT_TRY(event.record(first));
+    CKPT_TRY(event.record(first, flags));
     return event.hold_back(second);
   }
 

@@ -42,6 +42,11 @@ Status Streams::lead(std::span<const Stream> trainer) const {
   return {};
 }
 
+Status Streams::give_way() const {
+  for (const auto& [device, stream] : streams_) CKPT_TRY(stream->give_way());
+  return {};
+}
+
 Status Streams::finish() const {
   Status first_failure;
   for (const auto& [device, stream] : streams_) {

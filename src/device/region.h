@@ -40,6 +40,7 @@ class Streams {
   // These do for every device what SideStream does for one.
   [[nodiscard]] Status follow(std::span<const Stream> trainer) const;
   [[nodiscard]] Status lead(std::span<const Stream> trainer) const;
+  [[nodiscard]] Status give_way() const;
   [[nodiscard]] Status finish() const;
   [[nodiscard]] Status finish_devices() const;
 

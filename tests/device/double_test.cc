@@ -66,7 +66,7 @@ TEST_F(Double, AnEagerTensorNeedsNoFence) {
   EXPECT_TRUE(all_are(saved(1, "w"), 1));
 }
 
-TEST_F(Double, TwoBatchesAreInFlightUntilTheFenceQueuesTheRest) {
+TEST_F(Double, TwoBatchesWithADetourBetweenAreInFlightUntilTheFenceQueuesTheRest) {
   constexpr std::uint64_t kBatch = device::Download::kBatchBytes;
   const Buffer w(2 * kBatch + kMiB);
   const auto queued = [&] { return counts().queued_to_host_bytes - before_.queued_to_host_bytes; };
@@ -75,8 +75,10 @@ TEST_F(Double, TwoBatchesAreInFlightUntilTheFenceQueuesTheRest) {
   const Ticket ticket = must(run.save(1, {{w.lazy("w")}}));
   EXPECT_TRUE(eventually([&] { return queued() == 2 * kBatch; }));
   EXPECT_FALSE(eventually([&] { return queued() > 2 * kBatch; }, kGlance));
+  EXPECT_EQ(counts().blocking_events - before_.blocking_events, 2);
   must(run.fence());
   EXPECT_EQ(queued(), 2 * kBatch + kMiB);
+  EXPECT_EQ(counts().blocking_events - before_.blocking_events, 2) << "a fence could block on more";
   stall.release();
   must(ticket.wait());
   EXPECT_EQ(queued(), 2 * kBatch + kMiB);

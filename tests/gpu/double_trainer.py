@@ -19,7 +19,7 @@ from ckpt._native import lib
 BYTES = 3 * 2**20 + 12
 STEPS = 6
 COUNTS = ("queued_to_host_bytes", "blocking_copies", "registrations", "unregistrations")
-COUNTS += ("live_handles", "refusals", "injected_failures", "staged_copies")
+COUNTS += ("live_handles", "refusals", "injected_failures", "staged_copies", "blocking_events")
 
 double = c.CDLL("libcuda.so.1")
 

@@ -113,20 +113,6 @@ def test_save_and_fence_do_not_wait_for_the_stream(tmp_path):
 
 
 @needs_gpu
-def test_a_scalar_is_read_from_the_device_before_a_long_copy_has_ended(tmp_path):
-    weight, scalar = torch.zeros(1 << 29, device="cuda"), torch.ones(1, device="cuda")
-    other = torch.cuda.Stream()
-    with ckpt.Checkpointer(tmp_path) as cp:
-        cp.save(0, {"w": weight}, lazy=True).wait()
-        assert scalar.item() == 1  # which allocates, the first time
-        cp.save(1, {"w": weight}, lazy=True)
-        cp.fence()
-        with torch.cuda.stream(other):
-            assert scalar.item() == 1
-        assert not torch.cuda.current_stream().query()  # which the fence holds until the copy ends
-
-
-@needs_gpu
 def test_a_tensor_that_is_dropped_before_the_fence_keeps_its_memory(tmp_path):
     with ckpt.Checkpointer(tmp_path) as cp:
         for step in (1, 2, 3):

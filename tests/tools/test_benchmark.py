@@ -248,7 +248,7 @@ def test_training_that_skips_a_save_misses_its_target(settings, monkeypatch):
     from benchmark.report import Report
 
     # Each of ckpt's two sides warms up with one block.
-    step = 2 * training.BLOCK_STEPS + 1
+    step = 2 * training.Contest.block_steps + 1
     monkeypatch.setattr(ckpt.Ticket, "skipped", property(lambda ticket: ticket.step == step))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
     report = Report({})
@@ -300,6 +300,8 @@ def test_the_download_for_a_gpu_can_be_rehearsed_on_the_cpu(settings):
     download.measure(settings, report)
     ours, plain = (row.median for row in report.tables["download"].rows.values())
     assert report.targets["download"].ratio == pytest.approx(plain / ours)
+    read = report.tables["read_during_download"].rows["ckpt"].median
+    assert report.targets["read_during_download"].ratio == pytest.approx(read / plain)
     assert report.restores_checked == 1
 
 

@@ -17,14 +17,14 @@ ROW = "ckpt, from save until it is in `memory`"
 WARM_UP_SAVES = 3  # by then both slots are pinned
 
 
-def _longest_read(save: Callable[[], None]) -> float:
+def _longest_read(device: str, save: Callable[[], None]) -> float:
     """Of a scalar, as in `loss.item()`, which needs the same copy engine."""
-    scalar, longest = torch.ones(1, device="cuda"), 0.0
+    scalar, longest = torch.ones(1, device=device), 0.0
     with ThreadPoolExecutor(1) as pool:
         saving = pool.submit(save)
         while not saving.done():
             time.sleep(0.002)
-            longest = max(longest, timed("cuda", scalar.item))
+            longest = max(longest, timed(device, scalar.item))
         saving.result()
     return longest
 
@@ -49,7 +49,7 @@ def measure(settings: Settings, report: Report) -> None:
             if turn >= WARM_UP_SAVES:
                 table.add(ROW, seconds if reached[-1] else None)
                 table.add(f"limit: {memcpy.name}", plain)
-                reads.add(sides.CKPT, _longest_read(save))
+                reads.add(sides.CKPT, _longest_read(settings.device, save))
                 checkpointer.fence()
         checkpointer.restore(data.blank_targets())
         if reached[-1]:
@@ -64,6 +64,12 @@ def measure(settings: Settings, report: Report) -> None:
         0.9,
         at_most=False,
         skipped=table.rows[ROW].skipped,
+    )
+    report.targets["read_during_download"] = Target(
+        "longest wait for a scalar meanwhile / that plain copy",
+        ratio_of(reads.best(sides.CKPT), table.best("limit")),
+        0.1,
+        at_most=True,
     )
 
 

@@ -208,8 +208,9 @@ CUresult launch_host_function(CUstream handle, CUhostFn function, void* data) {
   });
 }
 
-CUresult create_event(CUevent* handle, unsigned /*flags*/) {
+CUresult create_event(CUevent* handle, unsigned flags) {
   return enter("cuEventCreate", Needs::kContext, [&](Call& call) {
+    if ((flags & CU_EVENT_BLOCKING_SYNC) != 0) ++call.machine.counts.blocking_events;
     auto event = std::make_unique<Event>(Event{.device = call.device});
     *handle = reinterpret_cast<CUevent>(event.get());
     call.machine.events[*handle] = std::move(event);

@@ -16,7 +16,8 @@ struct Counts {
   std::uint64_t live_handles = 0;  // streams and events that are not yet destroyed
   std::uint64_t refusals = 0;      // calls that broke a rule
   std::uint64_t injected_failures = 0;
-  std::uint64_t staged_copies = 0;  // from memory that is not registered
+  std::uint64_t staged_copies = 0;    // from memory that is not registered
+  std::uint64_t blocking_events = 0;  // of which a real driver queues only a few
 };
 
 struct Hooks {
