@@ -45,6 +45,7 @@ cluster_tests = executable(
   'exchange/exchange_test.cc',
   'exchange/ring_test.cc',
   'replica/replica_group_test.cc',
+  'sidecar/ascent_test.cc',
   'support/support.cc',
   '../tools/cli/child.cc',
   cpp_args: ['-DCKPT_AGENT_PATH="agent/ckpt-agent"', '-DCKPT_COORDINATOR_PATH="coordinator/ckpt-coordinator"'],

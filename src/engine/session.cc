@@ -305,7 +305,10 @@ Result<std::shared_ptr<Receipt>> Session::make_save(Step step, const State& stat
       return ledger.report(sequence).value_or(status.error());
     }
     std::optional<Error> earlier = ledger.report_until(sequence - 1);
-    if (!earlier && tenant_) earlier = tenant_->with_ascent(std::mem_fn(&sidecar::Ascent::report));
+    if (!earlier && tenant_) {
+      earlier =
+          tenant_->with_ascent([&](auto& ascent) { return ascent.report_until(sequence - 1); });
+    }
     if (!earlier) return {};
     return fail(earlier->code, "{}; the save of step {} was made all the same", earlier->message,
                 step);
@@ -378,7 +381,7 @@ Status Session::close(Time deadline) {
   if (tenant_) {
     const Status drained = tenant_->drain(deadline);
     const std::optional<Error> earlier =
-        tenant_->with_ascent(std::mem_fn(&sidecar::Ascent::report));
+        tenant_->with_ascent([&](auto& ascent) { return ascent.report_until(sequence_); });
     if (status) status = drained && earlier ? *earlier : drained;
   }
   // Rank 0 also finishes removing old steps, for as long as the caller's deadline allows.

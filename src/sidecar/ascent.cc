@@ -27,8 +27,10 @@ void Ascent::hear(const proto::ProgressT& progress, Time now) {
     state.rung.failed = news.failed;
     state.rung = net::with_status(state.rung, net::status_of(news));
     // Without a step it answers a wait, and is no failure of a write.
-    if (news.failed_step >= 0 && !state.unreported)
+    if (news.failed_step >= 0 && !state.unreported) {
       state.unreported = worded(level, news.failed_step, net::status_of(news).error());
+      state.unreported_sequence = news.failed.sequence;
+    }
   }
 }
 
@@ -72,9 +74,10 @@ std::optional<Result<Step>> Ascent::outcome(Level level, std::uint64_t sequence,
   return Error{status.code(), worded(level, step, status.error()).message + safety_text()};
 }
 
-std::optional<Error> Ascent::report() {
+std::optional<Error> Ascent::report_until(std::uint64_t sequence) {
   std::optional<Error> all;
   for (State& state : levels_) {
+    if (state.unreported_sequence > sequence) continue;
     const std::optional<Error> failure = std::exchange(state.unreported, std::nullopt);
     if (!failure) continue;
     state.reported = std::max(state.reported, state.rung.failed.sequence);

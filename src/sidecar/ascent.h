@@ -28,8 +28,8 @@ class Ascent {
   [[nodiscard]] bool was_reported(Level level, std::uint64_t sequence) const {
     return at(level).reported >= sequence;
   }
-  // The failures that nobody has been told of, in one error.
-  std::optional<Error> report();
+  // The failures that nobody has been told of, in one error. Those of later saves are kept.
+  std::optional<Error> report_until(std::uint64_t sequence);
 
   // Fails if the cluster has no such level.
   [[nodiscard]] Status check(Level level) const;
@@ -50,6 +50,7 @@ class Ascent {
     std::optional<Time> asked;
     std::uint64_t reported = 0;
     std::optional<Error> unreported;
+    std::uint64_t unreported_sequence = 0;
   };
   State& at(Level level) { return levels_[cluster::number_of(level)]; }
   [[nodiscard]] const State& at(Level level) const { return levels_[cluster::number_of(level)]; }
