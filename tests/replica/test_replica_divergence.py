@@ -1,5 +1,7 @@
 """States that silently differ are found, and the tensor is named."""
 
+import time
+
 import pytest
 from fault_jobs import steps_in
 from replica_rig import (
@@ -9,6 +11,7 @@ from replica_rig import (
     await_together,
     close,
     finish,
+    patiently,
     stop,
 )
 from replica_trainer import HOLD
@@ -69,16 +72,44 @@ def test_without_a_majority_every_group_raises(replicas, count):
         assert group.step() <= end + 5 + 1
 
 
-def test_a_group_whose_update_is_not_deterministic_is_refused_after_its_catch_up(replicas):
-    (donor,) = replicas.train_together(1)
+def join_with_drift(replicas, donor):
+    """A group that is held while it loads, and that has steps to replay when it is resumed."""
     joiner = replicas.join("g1", model={"drifts": True})
     joiner.trap("load", HOLD)
     joiner.call("train")
     joiner.await_fault()
     donor.advance()
-    joiner.resume()
+    return joiner
+
+
+def assert_refused_with_no_step_taken(joiner, donor):
     message = joiner.await_error().message
     assert "weights" in message
     assert "deterministic" in message
-    assert not any(each.share for each in joiner.events("begin"))
     finish([donor])
+    taken = [each for each in donor.commits() if each.done and each.share]
+    assert all(each.members == ["g0"] and len(each.share) == 12 for each in taken)
+    assert all(each.catching_up for each in joiner.commits())
+
+
+def test_a_group_whose_update_is_not_deterministic_is_refused_after_its_catch_up(replicas):
+    (donor,) = replicas.train_together(1)
+    joiner = join_with_drift(replicas, donor)
+    joiner.resume()
+    assert_refused_with_no_step_taken(joiner, donor)
+
+
+def test_the_samples_of_a_quick_joiner_that_differs_are_given_out_again(replicas):
+    (donor,) = replicas.train_together(1)
+    joiner = join_with_drift(replicas, donor)
+    began = time.monotonic()
+    step = donor.hold()
+    joiner.resume()
+    patiently(lambda: replicas.replica_status()["groups"][1]["step"] == step, "g1 to draw level")
+    # So it did that in the first quarter of the donor's step, and has samples at once.
+    time.sleep(4 * (time.monotonic() - began))
+    donor.resume()
+    assert_refused_with_no_step_taken(joiner, donor)
+    (lost,) = [each for each in joiner.events("begin") if each.share]
+    again = next(each for each in donor.commits() if each.done and each.began_at == lost.step)
+    assert set(lost.share) < set(again.share)
