@@ -1,5 +1,7 @@
 """Whole processes, for tests of how they end. Arguments: a function here, and options as JSON."""
 
+import atexit
+import ctypes
 import json
 import mmap
 import os
@@ -10,6 +12,7 @@ import threading
 import time
 import warnings
 from datetime import timedelta
+from functools import partial
 
 import numpy as np
 
@@ -177,6 +180,36 @@ def lone_exit(folder, in_step, **options):
         dist.all_reduce(torch.ones(1)) if in_step else group.begin()
 
     print([exit_code(child) for child in [fork(lambda i=i: rank(i)) for i in range(2)]])
+
+
+class Lingerer:
+    """Lets other threads have the GIL while Python shuts down."""
+
+    def __del__(self, sleep=time.sleep):
+        sleep(0.1)
+
+
+def slow_gloo(folder, **options):
+    """Two ranks close at exit, and Gloo is late to let go of the last collective's tensors."""
+    import torch.distributed as dist
+
+    def rank(index, turn):
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {cores[index % len(cores)]})
+        dist.init_process_group("gloo", f"file://{folder}/store{turn}", rank=index, world_size=2)
+        for thread in set(map(int, os.listdir("/proc/self/task"))) - {os.getpid()}:
+            os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+        # Gloo's threads get the core at last during this sleep, which keeps the GIL.
+        sys.setswitchinterval(60)
+        atexit.register(ctypes.PyDLL(None).usleep, 100_000)
+        sys.lingerer = Lingerer()
+        sys.group, train = counter(**options | {"run": f"{options['run']}-{turn}"})
+        train(2)
+
+    codes = set()
+    for turn in range(6):  # the scheduler has a say
+        codes.update(map(exit_code, [fork(partial(rank, index, turn)) for index in range(2)]))
+    print(codes)
 
 
 def torch_faults(**options):

@@ -359,6 +359,10 @@ def test_a_rank_that_exits_alone_leaves_the_others_no_wait(where, tmp_path, in_s
     assert in_step or "rank 1 is closing, and others are not" in done.stderr
 
 
+def test_ranks_that_close_at_exit_do_not_abort_though_gloo_is_slow(where, tmp_path):
+    assert run_script("slow_gloo", **where, folder=tmp_path).stdout == "{0}\n"
+
+
 def test_c_trainers_train_together_and_a_callback_without_a_result_fails(where, root, tmp_path):
     here, library, program = Path(__file__).parent, ckpt._native.lib._name, tmp_path / "trainer"
     flags = ["-std=c99", "-Wall", "-Wextra", "-Werror", f"-I{here.parents[1] / 'include'}"]

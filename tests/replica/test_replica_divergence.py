@@ -105,7 +105,10 @@ def test_the_samples_of_a_quick_joiner_that_differs_are_given_out_again(replicas
     began = time.monotonic()
     step = donor.hold()
     joiner.resume()
-    patiently(lambda: replicas.replica_status()["groups"][1]["step"] == step, "g1 to draw level")
+    patiently(
+        lambda: [each["step"] for each in replicas.replica_status()["groups"]] == [step, step],
+        "g1 to draw level",
+    )
     # So it did that in the first quarter of the donor's step, and has samples at once.
     time.sleep(4 * (time.monotonic() - began))
     donor.resume()

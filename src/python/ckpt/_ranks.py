@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpt._errors import Error
+from ckpt._loans import lend
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,12 @@ def ranks_of(group: Any) -> Ranks:
     def all_gather(mine: bytes) -> list[bytes]:
         if not mine:
             return [mine] * world_size
-        sent = torch.frombuffer(bytearray(mine), dtype=torch.uint8).to(device)
-        received = sent.new_empty((world_size, len(mine)))
-        dist.all_gather(list(received.unbind()), sent, group=group)
+        received = torch.empty((world_size, len(mine)), dtype=torch.uint8, device=device)
+        tensors = [torch.frombuffer(bytearray(mine), dtype=torch.uint8).to(device)]
+        tensors += received.unbind()
+        if device == "cpu":
+            lend(tensors)
+        dist.all_gather(tensors[1:], tensors[0], group=group)
         rows = received.cpu()
         return [
             ctypes.string_at(rows.data_ptr() + rank * len(mine), len(mine))
