@@ -21,7 +21,7 @@ void Desk::send(const Caller& caller, const replica::Message& message) {
   out_.sends.push_back({caller, replica::encode(message)});
 }
 
-std::pair<Desk::Run*, Rank*> Desk::find(const Caller& caller) {
+std::tuple<Desk::Run*, Group*, Rank*> Desk::find(const Caller& caller) {
   const auto seat = seats_.find(caller);
   const auto run = seat == seats_.end() ? runs_.end() : runs_.find(seat->second.run);
   if (run == runs_.end()) return {};
@@ -29,7 +29,7 @@ std::pair<Desk::Run*, Rank*> Desk::find(const Caller& caller) {
   if (group == nullptr) return {};
   const auto rank = group->ranks.find(seat->second.rank);
   if (rank == group->ranks.end() || rank->second.caller != caller) return {};
-  return {&run->second, &rank->second};
+  return {&run->second, group, &rank->second};
 }
 
 Desk::Run& Desk::open_run(const std::string& name, std::optional<quorum::EpochRecordT> record,
@@ -61,7 +61,9 @@ Status Desk::receive(const Caller& caller, replica::Message message, Time now) {
   } else if (auto* stance = std::get_if<quorum::StanceT>(&message)) {
     // Until it follows this leader, another may still move it on.
     if (!recalled_ || Term{stance->realm, stance->term} != term_) return {};
-    if (const auto [run, rank] = find(caller); rank != nullptr) {
+    if (const auto [run, group, rank] = find(caller); rank != nullptr) {
+      // An earlier leader taught it. From here on, this one knows best.
+      if (!rank->stance && stance->unproven) group->unproven = true;
       run->changed |= rank->stance != *stance;
       rank->stance = std::move(*stance);
       rank->heard = now;
@@ -77,7 +79,7 @@ Status Desk::receive(const Caller& caller, replica::Message message, Time now) {
 }
 
 void Desk::hang_up(const Caller& caller, Time now) {
-  if (const auto [run, rank] = find(caller); rank != nullptr) {
+  if (const auto [run, group, rank] = find(caller); rank != nullptr) {
     run->changed = true;
     rank->caller.clear();
     rank->heard = now;

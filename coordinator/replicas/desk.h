@@ -49,8 +49,8 @@ class Desk {
   };
   Status enter(const Caller& caller, quorum::JoinT join, Time now);
   Run& open_run(const std::string& name, std::optional<quorum::EpochRecordT> record, Time now);
-  // Both are null if the caller is no rank.
-  std::pair<Run*, Rank*> find(const Caller& caller);
+  // All are null if the caller is no rank.
+  std::tuple<Run*, Group*, Rank*> find(const Caller& caller);
   void recall(const std::string& bytes, Time now);
   void advance(Run& run, Time now);
   void tell(Run& run);

@@ -96,7 +96,7 @@ Status Group::load(const Decision& decision) {
   CKPT_TRY(crew_.pool({}, trainer_.loaded()));
   ++figures_.loads;
   stand_at(at);
-  line_->with([](Member& member) { member.say().loaded = true; });
+  line_->with([](Member& member) { member.note_load(); });
   return {};
 }
 

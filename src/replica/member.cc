@@ -25,7 +25,7 @@ void Member::settle_vote(const quorum::ViewT& view) {
     sight_.verdict = Verdict::kCommitted;
     sight_.mark = stance_.mark = stance_.vote;
     sight_.final_step = sight_.mark.step - 1;
-    stance_.untouched = false;
+    stance_.untouched = stance_.unproven = false;
   } else if (view.found != 0 || (view.head && view.epoch != stance_.vote.epoch)) {
     sight_.verdict = Verdict::kLost;
     if (stance_.leaving && !stance_.closing) say().leaving = false;
@@ -81,6 +81,7 @@ void Member::stand_at(const Mark& mark) {
 
 void Member::found(const Mark& first) {
   stand_at(first);
+  stance_.unproven = false;
   sight_.final_step = first.step;
 }
 

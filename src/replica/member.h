@@ -41,6 +41,8 @@ class Member {
   void vote(const Mark& step, catchup::Digests digests, bool last);
   // Its state is now this, or in no history.
   void stand_at(const Mark& mark);
+  // Its state is now that of the snapshot that it follows.
+  void note_load() { say().loaded = stance_.unproven = true; }
   // Its state is now the first of a history.
   void found(const Mark& first);
   // For what the machine only passes on.

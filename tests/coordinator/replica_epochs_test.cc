@@ -199,6 +199,25 @@ TEST(Newcomers, OneThatDrawsLevelEarlyInAStepHasAShareInItsFirst) {
   }
 }
 
+TEST(Newcomers, OneThatDiffersIsRefusedBeforeItsFirstStepThoughTheLeaderChanges) {
+  for (Step earlier = 1; earlier <= kCompareEvery; ++earlier) {
+    Checked world({.ranks = 2, .longest_step = Millis(200)});
+    const Group& a = world.start("a");
+    ASSERT_TRUE(world.advance(earlier));
+    Group& b = world.start("b");
+    ASSERT_TRUE(world.pass_until([&] { return b.loads == 1; }));
+    world.flip_a_bit(b);
+    ASSERT_TRUE(world.pass_until([&] { return b.is_computing() && step_of(a) == step_of(b); }));
+    const Step seated_at = step_of(b);
+    world.replace_leader();
+    ASSERT_TRUE(world.pass_until([&] { return b.has_ended(); }));
+    EXPECT_EQ(step_of(b), seated_at);
+    EXPECT_THAT(b.error.value().message, HasSubstr("though it has just caught up"));
+    EXPECT_FALSE(a.error);
+    EXPECT_TRUE(world.advance(2));
+  }
+}
+
 TEST(Founders, OneThatWasWaitingToSaveStopsWaiting) {
   Checked world({.min_replicas = 2});
   Group& a = world.start("a");

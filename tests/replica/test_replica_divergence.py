@@ -82,6 +82,13 @@ def join_with_drift(replicas, donor):
     return joiner
 
 
+def await_level(replicas, step):
+    def steps():
+        return [each["step"] for each in replicas.replica_status()["groups"]]
+
+    patiently(lambda: steps() == [step, step], f"both groups to stand at step {step}")
+
+
 def assert_refused_with_no_step_taken(joiner, donor):
     message = joiner.await_error().message
     assert "weights" in message
@@ -89,7 +96,7 @@ def assert_refused_with_no_step_taken(joiner, donor):
     finish([donor])
     taken = [each for each in donor.commits() if each.done and each.share]
     assert all(each.members == ["g0"] and len(each.share) == 12 for each in taken)
-    assert all(each.catching_up for each in joiner.commits())
+    assert all(each.catching_up for each in joiner.commits() if each.done)
 
 
 def test_a_group_whose_update_is_not_deterministic_is_refused_after_its_catch_up(replicas):
@@ -105,10 +112,7 @@ def test_the_samples_of_a_quick_joiner_that_differs_are_given_out_again(replicas
     began = time.monotonic()
     step = donor.hold()
     joiner.resume()
-    patiently(
-        lambda: [each["step"] for each in replicas.replica_status()["groups"]] == [step, step],
-        "g1 to draw level",
-    )
+    await_level(replicas, step)
     # So it did that in the first quarter of the donor's step, and has samples at once.
     time.sleep(4 * (time.monotonic() - began))
     donor.resume()
@@ -116,3 +120,18 @@ def test_the_samples_of_a_quick_joiner_that_differs_are_given_out_again(replicas
     (lost,) = [each for each in joiner.events("begin") if each.share]
     again = next(each for each in donor.commits() if each.done and each.began_at == lost.step)
     assert set(lost.share) < set(again.share)
+
+
+def test_a_new_coordinator_compares_a_joiner_that_the_last_one_seated(replicas):
+    (donor,) = replicas.train_together(1)
+    joiner = join_with_drift(replicas, donor)
+    step = donor.hold()
+    joiner.resume()
+    await_level(replicas, step)
+    donor.call("train", step + 1)
+    donor.resume()
+    joiner.until(lambda: joiner.events("begin")[-1].epoch > 0, "to have a seat")
+    replicas.coordinator.kill()
+    replicas.start_coordinator()
+    donor.call("train")
+    assert_refused_with_no_step_taken(joiner, donor)

@@ -121,7 +121,7 @@ void Group::load() {
   stage_.count(event::kLoad);
   ++loads;
   stand_at(snapshot_at_);
-  say([](auto& stance) { stance.loaded = true; });
+  for (Rank& rank : ranks) rank.member().note_load();
   phase_ = Phase::kBetween;
 }
 
