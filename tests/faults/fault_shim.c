@@ -29,7 +29,7 @@ enum { KILL = -1, PAUSE = -2 };
 
 static char root[PATH_MAX], pattern[PATH_MAX], gate[PATH_MAX];
 static int log_file = -1, action, nth;
-static atomic_int armed, matches;
+static atomic_int armed, matches, postponed;
 
 void fault_watch(const char* directory, int log) {
   snprintf(root, sizeof root, "%s", directory);
@@ -48,6 +48,13 @@ void fault_arm(const char* glob, int which, int what, const char* release) {
 }
 
 void fault_disarm(void) { armed = 0; }
+
+// A trainer that has set a fault going must live to tell the test so.
+void fault_postpone(int is_postponed) { postponed = is_postponed; }
+
+void fault_await_turn(void) {
+  while (postponed) usleep(1000);
+}
 
 static const char* desk;
 
@@ -114,6 +121,7 @@ static int strikes(const char* operation, const char* path) {
     errno = what;
     return 1;
   }
+  if (what == KILL) fault_await_turn();
   if (what == KILL) kill(getpid(), SIGKILL);
   while (what == KILL || access(gate, F_OK) != 0) usleep(5000);
   return 0;

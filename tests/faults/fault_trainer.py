@@ -43,6 +43,8 @@ def weights(world_size, tag):
 class Trainer:
     """Each state that it saves follows from a tag, so a mix of two saves shows."""
 
+    TRIGGERS = ("arm",)  # calls after which a fault may come on another thread
+
     def __init__(self, root, scratch, rank, world_size, environment):
         self.root, self.scratch = root, Path(scratch)
         self.rank, self.world_size = rank, world_size
@@ -169,12 +171,14 @@ def obey(channel, kind):
     trainer = kind(*channel.recv())
     while True:
         name, arguments, options = channel.recv()
+        native.fault_postpone(name in trainer.TRIGGERS)
         try:
             channel.send(("value", getattr(trainer, name)(*arguments, **options)))
         except ckpt.Error as error:
             channel.send(("error", (str(error), error.code)))
         except Exception:
             channel.send(("bug", traceback.format_exc()))
+        native.fault_postpone(False)
 
 
 def serve(control, kind=Trainer):

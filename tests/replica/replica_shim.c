@@ -18,6 +18,8 @@ enum { NOWHERE, EXCHANGE, SNAPSHOT, VOTE };
 enum { HOLD = -1, FLIP = -2 };
 enum { LONG_SEND = 4096 };
 
+void fault_await_turn(void);  // of the fault shim
+
 static const char marker[] = "ballast!";
 static atomic_int point, action, journal, port, fired, exchanged;
 static atomic_long allowance;
@@ -36,6 +38,7 @@ void wire_arm(int where, int what, long bytes, int coordinator_port, int log) {
 void wire_disarm(void) { point = NOWHERE; }
 
 static void strike(void) {
+  if (action > 0) fault_await_turn();
   if (!atomic_exchange(&fired, 1)) {
     dprintf(journal, "{\"what\": \"fired\"}\n");
     if (action > 0) kill(getpid(), action);

@@ -30,6 +30,8 @@ MARKER = np.frombuffer(b"ballast!", np.int64)[0]  # by which the shim knows a sn
 class Loop(fault_trainer.Trainer):
     """A subclass has a model: `build`, `backward`, `apply`, `digest` and `audit`."""
 
+    TRIGGERS = (*fault_trainer.Trainer.TRIGGERS, "trap", "train", "release")
+
     def __init__(self, *arguments):
         super().__init__(*arguments)
         path = self.scratch / f"journal{self.rank}"
@@ -147,6 +149,7 @@ class Loop(fault_trainer.Trainer):
         if trap[1] == HOLD:
             self._released.wait()
         else:
+            native.fault_await_turn()
             # To this thread, which then cannot run on while another takes the signal.
             signal.raise_signal(trap[1])
 

@@ -77,12 +77,6 @@ def test_three_groups_train_a_gpt_through_20_kills_as_if_nothing_had_happened(re
     shares = shares_by_step(replicas.groups)
     losses = [sum(begin.loss for begin in shares[step]) / batch for step in range(steps)]
     unbroken = replicas.launch_group("plain", environment=GPT).call("unbroken_losses", steps, batch)
-    print(
-        "MARGIN",
-        steps,
-        max(abs(a / b - 1) for a, b in zip(losses, unbroken)),
-        max(losses[-5:]) / losses[0],
-    )
     assert losses == pytest.approx(unbroken, rel=2e-5)
     assert max(losses[-5:]) < 0.85 * losses[0]
 
