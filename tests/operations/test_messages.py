@@ -35,7 +35,7 @@ def test_daemons_log_json_in_which_names_stay_text(cluster, monkeypatch):
     agent = cluster.start_agent(node, socket=cluster.socket_of("n"))
     agent.await_log("following")
     coordinator.await_log("has joined")
-    for daemon in (agent, coordinator):
+    for daemon in (coordinator, agent):  # or the coordinator may also log the loss of the node
         assert daemon.terminate() == 0
         records = records_in(daemon.log())
         (named,) = [record for record in records if f"'{node}'" in record["message"]]
