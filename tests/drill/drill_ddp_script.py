@@ -7,6 +7,7 @@ import time
 import numpy as np
 import torch
 import torch.distributed as dist
+from drill_rig import late_step_seconds
 
 import ckpt
 
@@ -21,7 +22,7 @@ with ckpt.Checkpointer(os.environ["CKPT_DRILL_ROOT"], keep=2) as cp:
     done = cp.restore(state)
     for step in range((done or 0) + 1, 101):
         if done is None and step > 50:
-            time.sleep(0.03)  # so that a fault is in time, also on a busy machine
+            time.sleep(late_step_seconds())
         (model(torch.randn(4, 8)) - 1).square().mean().backward()
         cp.fence()
         with torch.no_grad():
@@ -30,3 +31,5 @@ with ckpt.Checkpointer(os.environ["CKPT_DRILL_ROOT"], keep=2) as cp:
         model.zero_grad()
         cp.save(step, state).wait("memory")
 dist.destroy_process_group()
+# The model keeps Gloo's threads, and one that drops a tensor while Python shuts down aborts.
+os._exit(0)

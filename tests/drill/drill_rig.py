@@ -13,6 +13,16 @@ PATIENCE = 500
 SCRIPT = [sys.executable, str(Path(__file__).with_name("drill_script.py"))]
 
 
+def late_step_seconds():
+    """How long a script pauses in each of its last 50 steps, unless it has resumed.
+
+    The launch that is to be struck has to outlast any stall of the drill or its daemons.
+    """
+    journal = Path(os.environ["CKPT_DRILL_JOURNAL"])
+    is_struck = journal.name == "restores-0" and not journal.parent.name.startswith("unbroken")
+    return 0.5 if is_struck else 0.03
+
+
 class Drills:
     """Everything that descends from one of its commands has its mark in the environment."""
 

@@ -5,6 +5,7 @@ import sys
 import time
 
 import numpy as np
+from drill_rig import late_step_seconds
 
 import ckpt
 
@@ -20,7 +21,7 @@ with ckpt.Checkpointer(root, keep=2) as cp:
         state["momentum"][:] = 0
     for step in range((done or 0) + 1, 101):
         if done is None and step > 50:
-            time.sleep(0.03)  # so that a fault is in time, also on a busy machine
+            time.sleep(late_step_seconds())
         gradient = state["weights"] - np.random.default_rng(step).normal(size=512)
         cp.fence()
         state["momentum"][:] = 0.99 * state["momentum"] + gradient
