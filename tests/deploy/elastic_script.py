@@ -1,6 +1,7 @@
 """An FSDP2 script for an elastic torchrun. It trains only on the world size that is its turn."""
 
 import hashlib
+import os
 import sys
 import time
 
@@ -50,3 +51,5 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     train(sys.argv[1])
     dist.destroy_process_group()
+    # The mesh keeps Gloo's threads, and one that drops a tensor while Python shuts down aborts.
+    os._exit(0)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import signal
 import sys
 import time
@@ -52,6 +53,10 @@ def sharded_rank(folder, device, rank, steps):
                     cp.save(step, trainer.state, require="store")
             outcomes.append(digest(trainer.model.parameters()))
     dist.destroy_process_group()
+    if backend == "gloo":
+        # The mesh keeps Gloo's threads, and one that drops a tensor while Python shuts down aborts.
+        print(json.dumps(outcomes), flush=True)
+        os._exit(0)
     return outcomes
 
 
