@@ -64,6 +64,9 @@ def test_a_job_that_runs_out_of_time_stores_its_last_save_and_resumes_from_the_q
     def in_state(state):
         return lambda: f"JobState={state}" in slurm("scontrol", "show", "job", job)
 
+    def last_in_memory():
+        return max(map(int, re.findall(r"has (\d+)\n", output.read_text())), default=0)
+
     site.start_on("n0", "slurmctld", "-D", name="slurmctld", **settings).await_log(
         "primary controller"
     )
@@ -71,11 +74,13 @@ def test_a_job_that_runs_out_of_time_stores_its_last_save_and_resumes_from_the_q
     eventually(lambda: slurm("sinfo", "--noheader", "--format=%t") == "idle", "the node")
     script = [DEPLOY / "train.sbatch", folder / "train.py", site.root]
     job = slurm("sbatch", "--parsable", "--time=60", f"--output={output}", *script)
-    eventually(lambda: "has 20\n" in output.read_text(), "training")
-    assert steps_in(site.root)[-1] < 20
+    eventually(last_in_memory, "training")
+    (first,) = eventually(lambda: steps_in(site.root), "a first step in the store")
+    eventually(lambda: last_in_memory() >= first + 20, "training to leave the store behind")
+    assert steps_in(site.root) == [first]
     slurm("scancel", "--batch", "--signal=USR1", job)  # as Slurm does before the limit
     eventually(in_state("PENDING"), "the job to be queued again")
-    last = int(re.findall(r"has (\d+)\n", output.read_text())[-1])
+    last = last_in_memory()
     assert steps_in(site.root)[-1] in (last, last + 1)
     assert "started again" not in output.read_text()
 
