@@ -7,7 +7,7 @@ import runpy
 import statistics
 import subprocess
 import sys
-from functools import partial
+from functools import partial, partialmethod
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -250,6 +250,9 @@ def test_training_that_skips_a_save_misses_its_target(settings, monkeypatch):
     # Each of ckpt's two sides warms up with one block.
     step = 2 * training.Contest.block_steps + 1
     monkeypatch.setattr(ckpt.Ticket, "skipped", property(lambda ticket: ticket.step == step))
+    # No other save may be skipped, as the patched tickets would hide it.
+    save = partialmethod(ckpt.Checkpointer.save, require="memory")
+    monkeypatch.setattr(ckpt.Checkpointer, "save", save)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
     report = Report({})
     training.run(settings, report)
