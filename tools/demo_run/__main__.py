@@ -79,12 +79,14 @@ def kill_and_reshard(args: argparse.Namespace, folder: Path, model: list[str]) -
     show(f"The loss went from {unbroken.losses[1]:.4f} to {unbroken.losses[steps]:.4f}.")
 
     heading("2. The same run again, killed half-way")
-    killed = train(ranks, command, strike=kill_all_after(steps // 2))
+    # However late the kill comes, a step is left for the run that resumes.
+    doomed = [*command, "--wait-before", str(steps)]
+    killed = train(ranks, doomed, strike=kill_all_after(steps // 2))
     show(f"$ kill -9 {' '.join(map(str, killed.killed))}    (torchrun and all ranks)")
     show(f"It died after step {max(killed.losses)}, with no chance to finish a write.")
     show(f"\n$ ckpt ls {survivor}\n{cli('ls', survivor)}")
 
-    heading("3. The same command once more: it resumes")
+    heading("3. The same program once more: it resumes")
     resumed = train(ranks, command)
     if not 0 < resumed.restored < steps:
         raise DemoError(f"it resumed after step {resumed.restored} of {steps}, not part-way")

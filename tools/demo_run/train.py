@@ -6,6 +6,7 @@ torchrun --nproc-per-node 2 -m demo_run.train runs/a --steps 40
 import argparse
 import hashlib
 import os
+import time
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,8 @@ from torch.distributed.tensor import DTensor
 
 import ckpt
 from demo_run import models
+
+KILL_PATIENCE_S = 120
 
 
 def print_digest(step: int, optimizer: torch.optim.Optimizer) -> None:
@@ -54,6 +57,9 @@ def train(args: argparse.Namespace) -> None:
             print_digest(done, optimizer)
 
         for step in range(done + 1, args.steps + 1):
+            if step == args.wait_before:
+                time.sleep(KILL_PATIENCE_S)
+                raise TimeoutError(f"nothing killed this rank before step {step}")
             loss = models.loss_on_random_batch(model, text, args.batch)
             loss.backward()
             optimizer.step()  # first waits for what is left of the last save's copy
@@ -62,7 +68,9 @@ def train(args: argparse.Namespace) -> None:
             if args.digests:
                 print_digest(step, optimizer)
 
-            ticket = cp.save(step, state)  # returns before the weights are copied
+            must_count = step in (1, args.steps)
+            # It returns before the weights are copied.
+            ticket = cp.save(step, state, require="store" if must_count else None)
             if step == 1:
                 ticket.wait()  # optional: learn now whether the disk works
 
@@ -82,7 +90,10 @@ if __name__ == "__main__":
     parser.add_argument("--branch-from", help="start from the latest step of this other run")
     parser.add_argument("--store-interval", type=float, default=0, help="in seconds, at least")
     parser.add_argument("--digests", action="store_true", help="print a hash of each step's state")
+    parser.add_argument("--wait-before", type=int, help="wait before this step, to be killed")
     arguments = parser.parse_args()
     dist.init_process_group("gloo")
     train(arguments)
     dist.destroy_process_group()
+    # The mesh keeps Gloo's threads, and one that drops a tensor while Python shuts down aborts.
+    os._exit(0)
