@@ -11,14 +11,14 @@ from fault_jobs import program
 class Standbys:
     """An etcd, and the coordinators a and b."""
 
-    def __init__(self, cluster, other_urls=()):
+    def __init__(self, cluster, other_urls=(), lease=2):
         self.cluster, self.url, self._peer = cluster, f"http://{free_address()}", free_address()
         self.start_etcd()
         self.addresses = {name: free_address() for name in "ab"}
         cluster.address = ",".join(self.addresses.values())
-        etcd = ",".join([*other_urls, self.url])
+        options = {"state": None, "etcd": ",".join([*other_urls, self.url]), "lease": lease}
         self.daemons = {
-            name: cluster.start_coordinator(name, listen=address, state=None, etcd=etcd, lease=2)
+            name: cluster.start_coordinator(name, listen=address, **options)
             for name, address in self.addresses.items()
         }
 

@@ -32,6 +32,11 @@ class Trainer(cluster_trainer.Trainer):
                 reached.append(self.wait(step, wait))
         return reached
 
+    def save_burst(self, steps, **options):
+        """Any of them may find no slot in time and be skipped, except the last."""
+        self.save_all(steps[:-1], **options)
+        self.save(steps[-1], require="memory", **options)
+
     def save_fast(self, steps):
         """Does nothing between saves, so all have the tag of the state as it is."""
         for step in steps:

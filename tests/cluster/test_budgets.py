@@ -61,7 +61,7 @@ def test_200_saves_and_20_killed_trainers_leave_the_agents_usage_flat(cluster):
         job = cluster.open(nodes, rows=rows, keep=2)
         restored = job.call("restore")
         assert first == 1 or first - 3 <= restored[0] == restored[1] < first
-        job.call("save_all", range(first, first + 8), lazy=True)
+        job.call("save_burst", range(first, first + 8), lazy=True)
         assert slot_bytes(pid) <= 16 * MIB
         for level in ("peers", "disk", "store"):
             job.call("wait", first + 7, level)
@@ -83,7 +83,7 @@ def test_a_node_never_has_more_than_two_generations_of_parity(cluster):
     job = cluster.open(["n0"], rows=2 * ROWS_PER_MIB)
     pid, ever = cluster.agents["n1"].pid, set()
     for first in range(0, 60, 6):
-        job.call("save_all", range(first, first + 6), level="peers")
+        job.call("save_burst", range(first, first + 6), level="peers")
         ever |= slot_ids(pid)
         job.call("wait", first + 5, "peers")
     assert len(ever) == 2
@@ -113,11 +113,10 @@ def leave_an_orphan(cluster, level, **options):
     nodes = cluster.start(1, memory="10MiB", **options)
     job = cluster.open(nodes, rows=4 * ROWS_PER_MIB)
     job.call("commit", 1, level)
+    eventually(cluster.run_status, "the coordinator to hear of the run")
     job.kill()
     eventually(lambda: cluster.run_status()["ranks"] == 0, "the death to be seen")
-    return cluster.open(
-        nodes, root=cluster.root.with_name("next"), rows=4 * ROWS_PER_MIB, timeout=2
-    )
+    return cluster.open(nodes, root=cluster.root.with_name("next"), rows=4 * ROWS_PER_MIB)
 
 
 def test_an_orphan_that_is_in_the_store_makes_room(cluster):

@@ -23,7 +23,7 @@ def test_a_restarted_coordinator_rebuilds_from_the_inventories(cluster, state, e
     for step in range(2, 10):
         job.call("save", step)
     cluster.coordinator.kill()
-    job.call("save", 10)
+    job.call("save", 10, require="memory")
     cluster.start_coordinator()
     for level in ("peers", "disk", "store"):
         assert job.call("wait", 10, level) == 10

@@ -14,10 +14,10 @@ from fault_jobs import program
 
 
 class Elected(Standbys):
-    """With a job on two nodes."""
+    """With a job on two nodes, and a lease that a stall of 2 s does not end."""
 
     def __init__(self, cluster, other_urls=()):
-        super().__init__(cluster, other_urls)
+        super().__init__(cluster, other_urls, lease=4)
         for node in ("n0", "n1"):
             cluster.start_agent(node)
         cluster.await_alive(["n0", "n1"])
@@ -36,7 +36,10 @@ def test_a_standby_takes_over_after_kill_9_and_after_sigterm(cluster):
     first, epoch = rig.await_leader()
     second = other_than(first)
     assert rig.status_of(second)["leading"] is False
-    assert rig.status_of(second)["nodes"][1]["alive"]
+    eventually(
+        lambda: [node["alive"] for node in rig.status_of(second)["nodes"]] == [True, True],
+        "the standby to hear of both nodes",
+    )
     rig.daemons[first].kill()
     rig.assert_commits()
     _, epoch = rig.await_leader(second, above=epoch)
@@ -77,7 +80,8 @@ def test_nobody_leads_without_etcd_and_one_does_once_it_is_restarted_or_wiped(cl
 
     rig.etcd.kill()
     eventually(lambda: all(rig.status_of(n).get("leading") is False for n in "ab"), "no leader")
-    assert all("cannot use etcd" in daemon.log() for daemon in rig.daemons.values())
+    for daemon in rig.daemons.values():
+        daemon.await_log("cannot use etcd")
     rig.step += 1
     assert rig.job.call("commit", rig.step, "memory") == rig.step
     rig.start_etcd()

@@ -60,6 +60,7 @@ def test_sigterm_on_trainers_ends_at_the_deadline_and_the_agents_finish_alone(cl
     job.call("commit", 10)
     faults.arm("pwrite* ./run/*", PAUSE)
     job.call("save", 20)
+    job.call("wait", 20, "memory")  # the flush can begin before every rank has heard of this
     faults.await_fault()
     for rank in job:
         rank.signal(signal.SIGTERM)

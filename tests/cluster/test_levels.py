@@ -57,7 +57,7 @@ def test_closing_leaves_the_last_save_in_the_store_for_any_reader(cluster):
     nodes = cluster.start(3, disk=True)
     job = cluster.open(nodes, keep=2)
     for step in range(1, 31):
-        job.call("save", step, lazy=True)
+        job.call("save", step, lazy=True, require="memory" if step == 30 else None)
     job.call("close")
     assert job.call("committed") == 30
     assert steps_in(cluster.root)[-1] == 30
@@ -113,6 +113,7 @@ def test_each_level_has_its_own_cadence(cluster):
         return {name: level["step"] for name, level in cluster.run_status()["levels"].items()}
 
     job.call("save", 1)
+    eventually(cluster.run_status, "the coordinator to hear of the run")
     eventually(lambda: set(reached().values()) == {1}, "the first save")
     for step in (2, 3):
         job.call("save", step)

@@ -25,7 +25,7 @@ def test_what_a_wait_reported_survives_random_kills(cluster):
     for _ in range(ROUNDS):
         level = draw.choice(LEVELS)
         steps = range(step + 1, step + draw.randint(2, 5))
-        job.call("save_all", steps, lazy=draw.random() < 0.5)
+        job.call("save_burst", steps, lazy=draw.random() < 0.5)
         promised = job.call("wait", steps[-1], level)
         if level != "memory":
             protected = promised

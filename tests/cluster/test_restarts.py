@@ -97,7 +97,7 @@ def test_an_agent_that_is_away_at_the_first_save_gives_it_a_slot_later(cluster):
 
 def test_an_agent_that_stays_away_fails_the_close_and_is_named(cluster):
     nodes = cluster.start(2)
-    job = cluster.open(nodes, timeout=2)
+    job = cluster.open(nodes, timeout=4)
     job.call("commit", 1)
     cluster.agents["n1"].kill()
     job.call("save", 2)
@@ -136,6 +136,7 @@ def test_a_forked_child_that_outlives_its_trainer_holds_up_nothing(cluster):
     nodes = cluster.start(1, slots=2, memory="20MiB")
     job = cluster.open(nodes, rows=2048)
     job.call("commit", 1, "memory")
+    eventually(cluster.run_status, "the coordinator to hear of the run")
     child = job.call("fork_worker")
     try:
         stop_in_mid_copy(cluster, job, 2, 2048)

@@ -69,7 +69,8 @@ def runner(cluster):
 
 
 def test_the_commands_words_and_exit_code_pass_through(runner):
-    script = 'test -S "$CKPT_AGENT" && ckpt status && echo "<$1|$2>"; exit 7'
+    joined = 'until ckpt status | grep -q "^here "; do sleep 0.05; done'
+    script = f'test -S "$CKPT_AGENT" && {joined} && ckpt status && echo "<$1|$2>"; exit 7'
     run = runner.start("--node=here", "--", "sh", "-c", script, "sh", "$HOME *", "--json")
     assert runner.exit_code() == 7
     assert "<$HOME *|--json>" in run.log()

@@ -41,6 +41,7 @@ def test_status_shows_nodes_memory_levels_and_what_a_step_survives(cluster):
 def test_status_names_the_node_that_a_commit_waits_for(cluster):
     cluster.start(2, node_timeout=600)
     job = cluster.open(["n0"])
+    eventually(cluster.run_status, "the coordinator to hear of the run")
     cluster.agents["n1"].signal(signal.SIGSTOP)
     job.call("save", 2, level="peers")
     eventually(lambda: "n1" in (cluster.run_status()["levels"]["peers"]["waiting"] or ""), "why")
