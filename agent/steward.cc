@@ -69,10 +69,10 @@ Result<std::shared_ptr<Slot>> Steward::make(Run& run, std::uint64_t capacity, Ur
                                             std::uint64_t spare) {
   make_room(capacity + kPageBytes + spare, urgency);
   if (commons_.memory.free() < capacity + kPageBytes + spare) {
-    return fail(Code::kNoMemory,
-                "{} more is needed, and {} of the agent's --memory {} is free ({})",
-                bytes_text(capacity), bytes_text(commons_.memory.free()),
-                bytes_text(commons_.memory.limit()), usage_text());
+    return fail(
+        urgency == Urgency::kStoredSaves ? code_for_no_room(run, Code::kNoMemory) : Code::kNoMemory,
+        "{} more is needed, and {} of the agent's --memory {} is free ({})", bytes_text(capacity),
+        bytes_text(commons_.memory.free()), bytes_text(commons_.memory.limit()), usage_text());
   }
   CKPT_LET(auto slot, pool_.make(capacity));
   return run.slots.emplace_back(std::move(slot));

@@ -44,7 +44,10 @@ class Steward {
                                      std::uint64_t spare = 0);
   void make_room(std::uint64_t bytes, Urgency urgency);
   bool destroy(Run& run, const std::shared_ptr<Slot>& slot, bool force = false);
+  [[nodiscard]] bool is_superfluous(const Run& run) const;
   [[nodiscard]] bool is_expendable(const Run& run) const;
+  // kBusy if another run will be expendable once its errands have ended.
+  [[nodiscard]] Code code_for_no_room(const Run& needy, Code otherwise) const;
   void reclaim(Run& run, Time now);
 
   Commons& commons_;

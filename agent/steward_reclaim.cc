@@ -40,9 +40,9 @@ bool Steward::destroy(Run& run, const std::shared_ptr<Slot>& slot, bool force) {
   return true;
 }
 
-// Whether all of it may go when another run needs the room.
-bool Steward::is_expendable(const Run& run) const {
-  if (!is_idle(run) || !run.errands.empty()) return false;
+// Whether no trainer would miss what it has here.
+bool Steward::is_superfluous(const Run& run) const {
+  if (!is_idle(run)) return false;
   const auto check = root_checks_.find(run.info->id);
   if (check != root_checks_.end() && check->second.gone) return true;
   const auto is_stored = [&](const auto& entry) {
@@ -52,6 +52,19 @@ bool Steward::is_expendable(const Run& run) const {
   };
   return std::ranges::all_of(run.in_memory, is_stored) &&
          std::ranges::all_of(run.on_disk, is_stored);
+}
+
+// Whether all of it may go when another run needs the room.
+bool Steward::is_expendable(const Run& run) const {
+  return run.errands.empty() && is_superfluous(run);
+}
+
+// Only a run with trainers waits, so no two wait for each other.
+Code Steward::code_for_no_room(const Run& needy, Code otherwise) const {
+  const bool coming = std::ranges::any_of(runs_, [&](const auto& entry) {
+    return !entry.second.errands.empty() && is_superfluous(entry.second);
+  });
+  return coming && !is_idle(needy) ? Code::kBusy : otherwise;
 }
 
 void Steward::make_room(std::uint64_t bytes, Urgency urgency) {
@@ -146,7 +159,8 @@ Status Steward::make_disk_room(Run& run, const Job& job, std::uint64_t bytes,
     while (!other.on_disk.empty()) other.drop_from_disk(other.on_disk.begin());
   }
   if (has_room()) return {};
-  return fail(Code::kIo, "{} more is needed on disk, and {} of the agent's --disk-limit {} is free",
+  return fail(job.task->repair ? Code::kIo : code_for_no_room(run, Code::kIo),
+              "{} more is needed on disk, and {} of the agent's --disk-limit {} is free",
               bytes_text(bytes), bytes_text(limit - std::min(limit, disk_used())),
               bytes_text(limit));
 }

@@ -8,9 +8,11 @@ import pytest
 import restart_rig
 from cluster_rig import eventually
 from fault_jobs import steps_in
+from fault_trainer import PAUSE
 from restart_rig import (
     MIB,
     ROWS_PER_MIB,
+    Faults,
     await_one_step_on_each_disk,
     bytes_on_disk,
     files_on_disk,
@@ -172,6 +174,28 @@ def test_the_disk_limit_holds_and_the_last_step_stays(cluster, tmp_path):
     assert other.call("commit", 1, "disk") == 1
     assert bytes_on_disk(cluster, "n0") <= 5 * MIB
     assert steps_in(cluster.root) == [7]
+
+
+@pytest.mark.parametrize(
+    ("level", "limit"), [("memory", {"memory": "10MiB"}), ("disk", {"disk_limit": "5MiB"})]
+)
+def test_a_newcomer_waits_for_a_write_of_an_orphan_that_will_then_make_room(
+    cluster, fault_shim, level, limit
+):
+    cluster.start_coordinator()
+    faults = Faults(cluster, fault_shim, "n0", disk=True, **limit)
+    faults.arm("pwrite* ./cluster/n0.disk/*", PAUSE)
+    job = cluster.open(["n0"], rows=4 * ROWS_PER_MIB)
+    job.call("commit", 1, "store")
+    faults.await_fault()
+    job.kill()
+    eventually(lambda: cluster.run_status()["ranks"] == 0, "the death to be seen")
+    newcomer = cluster.open(["n0"], root=cluster.root.with_name("next"), rows=4 * ROWS_PER_MIB)
+    newcomer[0].start("commit", 1, level)
+    time.sleep(1)  # in which it finds no room
+    faults.release()
+    assert newcomer[0].outcome() == 1
+    assert steps_in(cluster.root) == [1]
 
 
 @pytest.mark.parametrize(
