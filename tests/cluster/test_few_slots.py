@@ -58,7 +58,8 @@ def test_the_last_save_is_not_lost_behind_slow_writes(cluster, slots):
     for step in range(1, 6):
         job.call("save_all", [step], "peers")
     job.call("save_all", range(6, 11))
-    job.call("wait", 5, "memory")  # returns at once, and gives the next save 5 s to find a slot
+    # This returns at once, and gives the next save 5 s to find a slot.
+    assert all(5 <= step <= 10 for step in job.outcomes("wait", 5, "memory"))
     job.call("save", 11)
     job.call("close")
     assert steps_in(cluster.root) == [11]
