@@ -79,7 +79,7 @@ def test_saves_go_on_without_the_agent_and_the_last_commits_when_it_is_back(clus
     cluster.start_agent("n1") if fate == "killed" else agent.signal(signal.SIGCONT)
     job.call("save", 12, require="memory")
     assert job.call("wait", 12, "store") == 12
-    assert job.call("wait", 11, "peers") in (11, 12)
+    assert set(job.outcomes("wait", 11, "peers")) <= {11, 12}
     assert job.call("restore") == (12, 12, "memory")
 
 
