@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "client/sigterm.h"
+#include "engine/prospects.h"
 #include "engine/session.h"
 #include "engine/state_binding.h"
 #include "sidecar/tenant.h"
@@ -16,12 +17,16 @@ Time deadline_after(std::optional<Millis> timeout) {
   return timeout && *timeout < kCentury ? Clock::now() + *timeout : Time::max();
 }
 
-// So that `ckpt drill` knows where the command that it wraps has resumed.
+// So that `ckpt drill` knows where the command that it wraps has resumed, and whether it was told
+// of a loss.
 void tell_drill(const Restored& restored) {
   const char* path = std::getenv("CKPT_DRILL_JOURNAL");
   if (path == nullptr) return;
+  const bool lost = std::ranges::any_of(restored.warnings, [](const std::string& warning) {
+    return warning.find(engine::kLostToAgents) != std::string::npos;
+  });
   std::ofstream(path, std::ios::app)
-      << fmt::format("{} {}\n", restored.step, static_cast<int>(restored.level));
+      << fmt::format("{} {} {:d}\n", restored.step, static_cast<int>(restored.level), lost);
 }
 
 }  // namespace

@@ -37,7 +37,7 @@ std::string loss_text(const Known& save, const std::vector<std::string>& absent)
                                ? fmt::format("no copy is left of {}, and too little parity",
                                              ranks_text(save.atlas->lost_ranks(Media::kBoth)))
                                : "no agent has it any more";
-  return fmt::format("step {} is lost to the agents: {}{}", save.step, what,
+  return fmt::format("step {} {}: {}{}", save.step, kLostToAgents, what,
                      absent.empty() ? "" : "; lost nodes: " + names_text(absent));
 }
 

@@ -11,6 +11,9 @@
 
 namespace ckpt::engine {
 
+// In the warning about a save that the agents once had.
+inline constexpr std::string_view kLostToAgents = "is lost to the agents";
+
 struct StoredStep {
   codec::StepId id;
   codec::Generation origin;  // the save that it is a copy of; mostly its own generation

@@ -155,11 +155,13 @@ class Cluster:
         steps = (self.run_status(root) or {"steps": []})["steps"]
         return next((each for each in reversed(steps) if each["step"] == step), {})
 
-    def launch(self, nodes, *, root=None):
+    def launch(self, nodes, *, root=None, **variables):
         """A rank on each node named. None stands for a rank with no agent."""
         scratch = self.folder / f"job{len(self._jobs)}"
         scratch.mkdir()
-        environments = [{"CKPT_AGENT": str(self.socket_of(n)) if n else ""} for n in nodes]
+        environments = [
+            {"CKPT_AGENT": str(self.socket_of(n)) if n else ""} | variables for n in nodes
+        ]
         self._jobs.append(Job(self._server, root or self.root, scratch, len(nodes), environments))
         return self._jobs[-1]
 

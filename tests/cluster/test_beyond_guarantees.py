@@ -17,9 +17,12 @@ def test_a_trainer_that_dies_while_overwriting_its_last_commit_is_told_of_the_lo
     job.call("save_half", 3)
     eventually(lambda: not cluster.step_status(2), "step 2 to be overwritten")
     job.kill()
-    job = cluster.open(nodes)
+    journal = cluster.folder / "journal"
+    job = cluster.launch(nodes, CKPT_DRILL_JOURNAL=str(journal))
+    job.call("open")
     assert job.call("restore")[:2] == (1, 1)
     assert "step 2 is lost" in job.call("warnings")
+    assert [line.split()[::2] for line in journal.read_text().splitlines()] == [["1", "1"]] * 2
 
 
 def test_with_no_coordinator_a_job_on_other_nodes_takes_the_store_or_fails(cluster):

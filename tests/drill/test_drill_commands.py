@@ -1,6 +1,7 @@
 """A user's own command is struck and judged, and nothing of it outlives the drill."""
 
 import os
+import re
 import shlex
 import signal
 import sys
@@ -49,6 +50,21 @@ def test_a_script_that_forgets_part_of_its_state_fails_and_the_tensors_are_named
     failure = drills.failure("trainer-kill", "--", *SCRIPT, "{root}", "forgetful")["failure"]
     for words in ("step 100 differs", "'momentum'", "'weights'", "does not save or restore all"):
         assert words in failure
+
+
+@pytest.mark.parametrize(
+    ("flaw", "level"), [("goes back", "memory"), ("warned, but too far back", "peers|store")]
+)
+def test_a_script_that_resumes_before_an_acknowledged_step_fails(drills, flaw, level):
+    failure = drills.failure("trainer-kill", "--", *SCRIPT, "{root}", flaw)["failure"]
+    assert re.search(f"acknowledged at the level '({level})', but step 1 came back", failure)
+
+
+def test_a_step_in_memory_alone_may_be_lost_if_the_restore_warned_of_it(drills):
+    outcome = drills.outcomes("trainer-kill", "--", *SCRIPT, "{root}", "warned")["trainer-kill"]
+    assert_recovered(outcome)
+    assert outcome["steps_lost"] >= 9
+    assert "a step in memory alone is lost" in str(outcome["timeline"])
 
 
 def test_a_script_that_never_ends_alike_is_told_so_and_can_exclude_what_differs(drills):

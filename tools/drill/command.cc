@@ -160,8 +160,9 @@ std::optional<Resumption> Command::read_journal() const {
   std::istringstream journal(content_of(journal_));
   Step step = 0;
   std::size_t level = 0;
-  if (!(journal >> step >> level) || level >= cluster::kLevels.size()) return std::nullopt;
-  return Resumption{step, cluster::kLevels[level]};
+  bool lost = false;
+  if (!(journal >> step >> level >> lost) || level >= cluster::kLevels.size()) return std::nullopt;
+  return Resumption{.step = step, .level = cluster::kLevels[level], .command_heard_of_loss = lost};
 }
 
 Result<Resumption> Command::await_restore() {

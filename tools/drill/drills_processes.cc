@@ -59,7 +59,8 @@ Status trainer_kill(Trial& trial) {
   training.expect_failure();
   CKPT_TRY(stage.kill(training.processes_on(victim)));
   stage.prove("SIGKILL ended " + training.processes_on(victim)[0]->title);
-  CKPT_TRY(training.recover(training.nodes(), {Level::kMemory}));
+  CKPT_TRY(
+      training.recover(training.nodes(), {.kept_by = Level::kMemory, .may_die_in_mid_copy = true}));
   return training.finish();
 }
 
@@ -76,7 +77,8 @@ Status agent_kill(Trial& trial) {
   CKPT_TRY(training.await_progress(Level::kPeers));
   stage.recovered(0);
   // What the new agent holds is put to the test.
-  CKPT_TRY(training.recover(training.nodes(), {Level::kMemory}));
+  CKPT_TRY(
+      training.recover(training.nodes(), {.kept_by = Level::kMemory, .may_die_in_mid_copy = true}));
   return training.finish();
 }
 

@@ -9,6 +9,7 @@ struct Resumption {
   Step step = 0;
   Level level = Level::kMemory;
   std::string warnings;
+  bool command_heard_of_loss = false;
 };
 
 // What a recovery owes.
@@ -16,6 +17,7 @@ struct Promise {
   Level kept_by;  // no step that was acknowledged at this level may be lost
   Level read_from = kept_by;
   std::optional<Step> step;  // in place of the last such step
+  bool may_die_in_mid_copy = false;
 };
 
 class Training {
@@ -64,7 +66,12 @@ class Training {
   Step trained_ = 0;
 
  private:
-  std::array<Step, cluster::kLevels.size()> acknowledged_{};
+  using Acknowledged = std::array<Step, cluster::kLevels.size()>;
+
+  Status check_nothing_lost(const Promise& promise, const Acknowledged& before,
+                            const Resumption& resumed);
+
+  Acknowledged acknowledged_{};
 };
 
 }  // namespace ckpt::drill
