@@ -121,8 +121,10 @@ static int strikes(const char* operation, const char* path) {
     errno = what;
     return 1;
   }
-  if (what == KILL) fault_await_turn();
-  if (what == KILL) kill(getpid(), SIGKILL);
+  if (what == KILL) {
+    fault_await_turn();
+    kill(getpid(), SIGKILL);
+  }
   while (what == KILL || access(gate, F_OK) != 0) usleep(5000);
   return 0;
 }
